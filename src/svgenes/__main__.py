@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import svgenes as svg
 
 if TYPE_CHECKING:
-    from svgenes._io.selection import Data
+    from svgenes._read.selection import Data
 
 _TEXT_ARGUMENTS = (
     *("layer", "spatial_key", "table_key", "coordinate_system", "mask_var", "mask_obs", "size_factors"),
@@ -72,7 +72,7 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _detect(args: argparse.Namespace) -> None:
-    from svgenes._io.files import check_destination, read_file, write_file
+    from svgenes.io._files import check_destination, read_file, write_file
 
     names = {*_TEXT_ARGUMENTS, *_NUMBER_ARGUMENTS, "covariates"}
     given = {name: value for name, value in vars(args).items() if name in names} | dict(args.option)

@@ -17,7 +17,7 @@ from distributed import Client
 import svgenes as svg
 import tissues
 from svgenes._engine import executor
-from svgenes._io import storage
+from svgenes._matrix import storage
 from svgenes.methods.multiscale.overall import Multiscale
 from svgenes.methods.nonparametric.sparkx import SparkX
 
@@ -111,8 +111,8 @@ def test_workers_read_their_own_blocks_and_get_the_state_once(client, study, tmp
                 break
             time.sleep(0.1)
 
-    monkeypatch.setattr("svgenes._io.storage.sparse_stripe", refuse)
-    monkeypatch.setattr("svgenes._io.spill._read_into", refuse)
+    monkeypatch.setattr("svgenes._matrix.storage.sparse_stripe", refuse)
+    monkeypatch.setattr("svgenes._matrix.spill._read_into", refuse)
     with client.as_current():
         data = ad.read_h5ad(tmp_path / "data.h5ad", backed="r")
         svg.tl.detect(data, watched(tmp_path, wait_for_both), library_key=False)

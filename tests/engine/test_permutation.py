@@ -5,8 +5,8 @@ import pytest
 from scipy import sparse, special, stats
 
 import svgenes._engine.permutation as permutation
+from svgenes._engine.extrapolation import log_tail_beyond
 from svgenes._engine.permutation import Permutations, effective_spots
-from svgenes._stats.extrapolation import log_tail_beyond
 
 N_SPOTS = 200
 

@@ -9,7 +9,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import svgenes as svg
-from svgenes._engine import progress
+from svgenes._runtime import progress
 from tissues import planted
 
 

@@ -9,9 +9,9 @@ import scanpy as sc
 from scipy import sparse, stats
 
 import svgenes as svg
-from svgenes._io import storage
-from svgenes._io.matrix import read_matrix
-from svgenes._io.recovery import recover_counts
+from svgenes._matrix import storage
+from svgenes._matrix.matrix import read_matrix
+from svgenes._read.recovery import recover_counts
 from tissues import planted, run
 
 

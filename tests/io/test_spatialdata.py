@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import svgenes as svg
-from svgenes._io.images import read_histology
-from svgenes._io.layout import read_layout
-from svgenes._io.selection import Selection
+from svgenes._read.images import read_histology
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Selection
 from tissues import planted, run
 
 # spatialdata warns of its own and its dependencies' deprecations.

@@ -21,8 +21,8 @@ from scipy import sparse
 
 import svgenes as svg
 import tissues
-from svgenes._io import storage, transpose
-from svgenes._io.matrix import layers_with_counts, read_gene_columns, read_matrix
+from svgenes._matrix import storage, transpose
+from svgenes._matrix.matrix import layers_with_counts, read_gene_columns, read_matrix
 from svgenes.methods import Info, Method
 
 pytestmark = [

@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import tissues
-from svgenes._stats import ising
+from svgenes.methods.kernel_free import _ising as ising
 from svgenes.methods.kernel_free import boosthmi
 from svgenes.methods.kernel_free._boost import posterior_columns
 from svgenes.methods.kernel_free._two_states import fit_states

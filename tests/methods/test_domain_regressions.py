@@ -8,7 +8,7 @@ from scipy import sparse, stats
 
 import svgenes as svg
 import tissues
-from svgenes._stats.grouped_counts import GroupedCounts
+from svgenes.methods.domain._grouped_counts import GroupedCounts
 from tissues import run, toy_reference
 
 KEYS = ["spagcn", "despace", "belayer"]

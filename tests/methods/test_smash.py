@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import tissues
-from svgenes._space import all_pairs
+from svgenes.methods.nonparametric import _all_pairs as all_pairs
 from tissues import run, toy_reference
 
 

@@ -9,8 +9,8 @@ from scipy import signal, sparse, stats
 import tissues
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.centred import Centred
-from svgenes._stats.projection import ProjectionNull
 from svgenes.methods.kernel_free._image_features import Network, cut_patches
+from svgenes.methods.kernel_free._projection import ProjectionNull
 from tissues import run, toy_reference
 
 MODEL = "timm/resnet18.a1_in1k"

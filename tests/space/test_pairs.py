@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from svgenes._space import all_pairs
 from svgenes._space.gaps import close_gaps
 from svgenes._space.pairs import Pattern
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.centred import Centred
+from svgenes.methods.nonparametric import _all_pairs as all_pairs
 
 
 def test_only_wide_gaps_are_closed():

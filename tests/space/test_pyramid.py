@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from svgenes._space.pyramid import build_pyramid, principal_frame, typical_spacing
-from svgenes._space.pyramid_sums import _CACHED_SPOTS, FlatPyramid, NodeMetric
-from svgenes._space.pyramid_traces import Spots, level_traces
-from svgenes._stats.residuals import ResidualModel, weighted_basis
+from svgenes.methods.multiscale._pyramid import build_pyramid, principal_frame, typical_spacing
+from svgenes.methods.multiscale._pyramid_sums import _CACHED_SPOTS, FlatPyramid, NodeMetric
+from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
+from svgenes.methods.multiscale._residuals import ResidualModel, weighted_basis
 
 
 def pyramid_of(coords):
@@ -30,7 +30,7 @@ def case(request):
     basis = weighted_basis(variance, rng.normal(size=(400, n_covariates)) + coords[:, :1] if n_covariates else None)
     pyramid = pyramid_of(coords)
     samples = pyramid.sample_pairs(np.sqrt(variance))
-    spots = Spots.of(pyramid, variance, basis, basis)
+    spots = SpotWeights.of(pyramid, variance, basis, basis)
     levels = [level_traces(pyramid, number, spots, sample) for number, sample in enumerate(samples)]
     return pyramid, variance, basis, levels
 
@@ -46,7 +46,7 @@ def test_traces_are_those_of_the_full_kernel(case):
         weighted = v[:, None] * basis
         assert traces.pairs == pytest.approx(v @ kernel**2 @ v)
         assert traces.triangles == pytest.approx(np.trace(np.linalg.matrix_power(kernel * v, 3)))
-        assert traces.leak == pytest.approx(-np.trace(weighted.T @ kernel @ weighted))
+        assert traces.null_mean_factor == pytest.approx(-np.trace(weighted.T @ kernel @ weighted))
         np.testing.assert_allclose(traces.noise_pairs, weighted.T @ kernel**2 @ weighted, rtol=1e-4, atol=1e-7)
         # These two are sampled.
         assert traces.cubes == pytest.approx(v @ kernel**3 @ v, abs=0.2 * v @ np.abs(kernel) ** 3 @ v)
@@ -56,7 +56,7 @@ def test_traces_are_those_of_the_full_kernel(case):
 def test_factors_multiply_the_tents(case):
     pyramid, v, basis, _ = case
     factors, (cell, tents) = np.random.default_rng(1).normal(size=pyramid.tents(1)[1].shape), pyramid.tents(1)
-    spots, sample = Spots.of(pyramid, v, basis, basis), pyramid.sample_pairs(v)[1]
+    spots, sample = SpotWeights.of(pyramid, v, basis, basis), pyramid.sample_pairs(v)[1]
     traces = level_traces(pyramid, 1, spots, sample, factors[pyramid.order].T.copy())
     features = pyramid.levels[1].matrix(cell, tents * factors).toarray()
     centred = features - basis @ (basis.T @ (v[:, None] * features))
@@ -71,7 +71,7 @@ def test_energies_of_a_section_too_large_for_the_cache(n_axes):
     rng, n_spots = np.random.default_rng(0), _CACHED_SPOTS + 1
     pyramid, ones = build_pyramid(rng.uniform(size=(n_spots, n_axes)), 0.1), np.ones(n_spots)
     basis = weighted_basis(ones, None)
-    spots = Spots.of(pyramid, ones, basis, basis[:, :0])
+    spots = SpotWeights.of(pyramid, ones, basis, basis[:, :0])
     levels = [level_traces(pyramid, number, spots, sample) for number, sample in enumerate(pyramid.sample_pairs(ones))]
     counts = rng.poisson([1e-5, 0.01], (n_spots, 2)).astype(float)
     found = ResidualModel.of(ones, ones, basis, [], pyramid.order).residuals(sparse.csc_array(counts), np.arange(2))
@@ -105,7 +105,7 @@ def test_triangles_on_crowded_levels_are_close_to_the_exact_sum():
     pyramid, v = pyramid_of(rng.uniform(size=(6000, 2)) ** 1.5), rng.lognormal(0, 0.5, 6000)
     basis, samples = weighted_basis(v, None), pyramid.sample_pairs(v)
     for number in range(len(pyramid.levels))[-3:]:
-        traces = level_traces(pyramid, number, Spots.of(pyramid, v, basis, basis[:, :0]), samples[number])
+        traces = level_traces(pyramid, number, SpotWeights.of(pyramid, v, basis, basis[:, :0]), samples[number])
         tents = tents_of(pyramid, number)
         features = (tents - v @ tents / v.sum()) * np.sqrt(traces.node_weights * v[:, None])
         gram, own = features.T @ features, np.vecdot(features, features)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from scipy.stats.contingency import odds_ratio
 
-from svgenes._stats.fisher import symmetric_fisher_test
+from svgenes.methods.graph._fisher import symmetric_fisher_test
 
 
 @pytest.mark.parametrize(("margin", "total"), [(1, 10), (5, 10), (7, 12), (12, 60), (45, 60), (20, 5000)])

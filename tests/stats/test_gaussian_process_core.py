@@ -8,12 +8,12 @@ from scipy import linalg, optimize
 from scipy.spatial.distance import cdist
 
 from svgenes._space import kernels
-from svgenes._space.ordered_neighbors import earlier_neighbors
 from svgenes._stats.centred import Centred
 from svgenes._stats.gaussian_process import GaussianModel
 from svgenes._stats.kernel_tests import ScoreTest
 from svgenes._stats.search import grid_maximum
-from svgenes._stats.vecchia import log_likelihood_ratios
+from svgenes.methods.gaussian_process._ordered_neighbors import earlier_neighbors
+from svgenes.methods.gaussian_process._vecchia import log_likelihood_ratios
 
 
 def scattered(n_spots, n_axes=2):

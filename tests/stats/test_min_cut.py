@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_flow
 
-from svgenes._stats.min_cut import Network
+from svgenes.methods.graph._min_cut import Network
 
 
 def random_weights(rng, n_nodes, degree):

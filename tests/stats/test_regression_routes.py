@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from scipy import linalg, optimize, sparse, stats
 
 from likelihoods import log_likelihood
-from svgenes._stats.additive import fit_log_linear_rates, fit_rates
 from svgenes._stats.design import Design
 from svgenes._stats.glm import fit_glm
-from svgenes._stats.grouped_counts import GroupedCounts, depth_nodes
-from svgenes._stats.rank_sums import rank_sums
-from svgenes._stats.shared_surface import Terms
 from svgenes._stats.tally import tally
-from svgenes._stats.tmm import tmm_factors
+from svgenes.methods.cell_type._additive import fit_log_linear_rates, fit_rates
+from svgenes.methods.cell_type._shared_surface import Terms
+from svgenes.methods.domain._grouped_counts import GroupedCounts, depth_nodes
+from svgenes.methods.domain._rank_sums import rank_sums
+from svgenes.methods.domain._tmm import tmm_factors
 
 SIDES = np.eye(3, dtype=bool)
 

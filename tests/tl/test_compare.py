@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse, stats
 
 import svgenes as svg
-from svgenes._stats.replicates import compare_groups
+from svgenes._tools.replicates import compare_groups
 
 KINDS = np.repeat(["flat", "alike", "level", "stronger in B"], [70, 30, 10, 10])
 

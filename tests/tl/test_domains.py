@@ -5,8 +5,8 @@ from scipy import optimize, sparse
 from sklearn.metrics import adjusted_rand_score
 
 import svgenes as svg
-from svgenes._patterns.expression import Expression
-from svgenes._patterns.spagcn import loss_gradient, soft_assignments
+from svgenes._tools.expression import Expression
+from svgenes._tools.spagcn import loss_gradient, soft_assignments
 from tissues import planted, published, real
 
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from svgenes._engine.cluster import active_client, cluster_map, threads_of
-from svgenes._engine.source import GeneSource, SharedSource
+from svgenes._model.source import GeneSource, SharedSource
+from svgenes._runtime.cluster import active_client, cluster_map, threads_of
+from svgenes._runtime.threads import stop_if_interrupted, thread_map
 from svgenes._stats.blocks import add_by_spot
-from svgenes._threads import stop_if_interrupted, thread_map
 from svgenes._types import Block, FloatArray, IntArray
 
 Item = TypeVar("Item")

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._engine.extrapolation import log_tail_beyond
+from svgenes._runtime.jit import kernel
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.centred import Centred
-from svgenes._stats.extrapolation import log_tail_beyond
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import ShuffledStatistic
 

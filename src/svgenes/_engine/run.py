@@ -9,8 +9,8 @@ import numpy as np
 
 from svgenes._engine.executor import map_blocks, sum_by_spot
 from svgenes._engine.permutation import Permutations, effective_spots
-from svgenes._engine.source import GeneSource, Piece
-from svgenes._threads import stop_if_interrupted
+from svgenes._model.source import GeneSource, SectionData
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods import Method, Section, UntestableSectionError
 from svgenes.methods._base import OK
@@ -34,7 +34,7 @@ class GeneRoles:
 class Outcome:
     """A method's results on one piece, with a row for every gene of the matrix."""
 
-    piece: Piece
+    piece: SectionData
     columns: Columns
     description: dict[str, Any] = field(default_factory=dict)
     #: Why the whole piece was skipped, if it was.
@@ -43,7 +43,7 @@ class Outcome:
 
 def run_method(
     method: Method,
-    pieces: Sequence[Piece],
+    pieces: Sequence[SectionData],
     roles: GeneRoles,
     n_perms: int | None,
     advance: Callable[[float], None],
@@ -85,7 +85,7 @@ def _check_layout(method: Method, section: Section) -> None:
 
 def _run_piece(
     method: Method,
-    piece: Piece,
+    piece: SectionData,
     source: GeneSource,
     roles: GeneRoles,
     n_perms: int | None,

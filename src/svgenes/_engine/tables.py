@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule, called
 from svgenes._engine.combine import combine
 from svgenes._engine.run import Outcome
+from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._types import Array, BoolArray, Columns
 from svgenes.methods._base import OK
 
@@ -26,7 +26,7 @@ class _Part:
 
 
 def build_tables(
-    outcomes: Sequence[Outcome], genes: pd.Index, group_order: Sequence[str], control: BoolArray, rule: CallRule
+    outcomes: Sequence[Outcome], genes: pd.Index, group_order: Sequence[str], control: BoolArray, rule: SignificanceRule
 ) -> dict[str, pd.DataFrame]:
     """Return ``genes``, and where they apply ``groups``, ``libraries`` and ``library_groups``, genes in order."""
     parts = [part for outcome in outcomes for part in _parts_of(outcome, rule)]
@@ -39,7 +39,7 @@ def build_tables(
     overall = _joined(per_library, None, None).columns
     if per_group:
         overall = overall | {"group": _best_group(per_group)}
-    tables = {"genes": gene_table(called(overall, control, rule), genes)}
+    tables = {"genes": gene_table(rank_and_flag(overall, control, rule), genes)}
 
     long = {"groups": per_group}
     if libraries != [None]:
@@ -52,7 +52,7 @@ def gene_table(columns: Columns, genes: pd.Index) -> pd.DataFrame:
     return _frame(columns, genes.rename("gene"))
 
 
-def _parts_of(outcome: Outcome, rule: CallRule) -> list[_Part]:
+def _parts_of(outcome: Outcome, rule: SignificanceRule) -> list[_Part]:
     piece, columns = outcome.piece, outcome.columns
     per_gene = {name: values for name, values in columns.items() if not name.startswith(_GROUP_PREFIX)}
     by_group = {name.removeprefix(_GROUP_PREFIX): values for name, values in columns.items() if name not in per_gene}
@@ -92,8 +92,8 @@ def _best_group(per_group: list[_Part]) -> Array:
     return np.where(np.isfinite(scores).any(axis=1), names[scores.argmax(axis=1)], "")
 
 
-def _long_table(parts: list[_Part], genes: pd.Index, control: BoolArray, rule: CallRule) -> pd.DataFrame:
-    tables = [called(part.columns, control, rule) for part in parts]
+def _long_table(parts: list[_Part], genes: pd.Index, control: BoolArray, rule: SignificanceRule) -> pd.DataFrame:
+    tables = [rank_and_flag(part.columns, control, rule) for part in parts]
     columns: dict[str, object] = {}
     codes, names = pd.factorize(genes)
     columns["gene"] = pd.Categorical.from_codes(np.tile(codes, len(parts)), names)

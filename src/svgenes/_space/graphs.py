@@ -4,11 +4,11 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import Delaunay, KDTree
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.neighbors import nearest_neighbors
 from svgenes._space.order import distinct_rows, snapped
-from svgenes._space.summaries import thinned
+from svgenes._space.representatives import thinned
 from svgenes._stats.blocks import entry_owners
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import BoolArray, FloatArray, Graph, IntArray
 
 #: The most edges that a graph may have, counting both directions.

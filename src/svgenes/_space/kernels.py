@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
 from svgenes._space.order import lower_corner, snapped
-from svgenes._space.summaries import group_centres
+from svgenes._space.representatives import group_centres
 from svgenes._stats.spectrum import EXACT_SPOTS, Spectrum, rank_budget
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import FloatArray, IntArray
 
 _NEGLIGIBLE = 1e-9

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from svgenes._space.neighbors import spot_spacing
-from svgenes._space.summaries import thinned
+from svgenes._space.representatives import thinned
 from svgenes._types import FloatArray, IntArray
 
 Kind = Literal["square", "hexagonal", "binned"]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from svgenes._space.order import distinct_rows, snapped
-from svgenes._space.summaries import thinned
+from svgenes._space.representatives import thinned
 from svgenes._types import FloatArray, IntArray
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._types import FloatArray, IntArray
 
 

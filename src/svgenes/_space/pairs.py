@@ -8,10 +8,10 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.gaps import close_gaps
 from svgenes._space.graphs import SLACK, estimated_edges
 from svgenes._space.order import snapped
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import FloatArray, Graph, IntArray
 
 _SAMPLED_PAIRS = 2_000_000

@@ -1,6 +1,6 @@
 """Connected regions of marked sites."""
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._types import BoolArray, IntArray
 
 #: The (row, column) steps to those of a pixel's eight neighbours that come before it, column by column.

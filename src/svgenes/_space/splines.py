@@ -6,7 +6,7 @@ from scipy.sparse.linalg import eigsh
 from scipy.spatial.distance import cdist
 
 from svgenes._space.order import snapped
-from svgenes._space.summaries import group_centres
+from svgenes._space.representatives import group_centres
 from svgenes._types import FloatArray, IntArray
 
 

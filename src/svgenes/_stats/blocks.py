@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._types import Block, FloatArray, Graph, IntArray
 
 

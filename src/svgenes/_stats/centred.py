@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.blocks import entry_owners, kernel_arrays
 from svgenes._stats.centred import Centred
 from svgenes._stats.graph_sums import dense_graph_sums, sparse_graph_sums, triangle_sum
 from svgenes._stats.tails import log_skewed_tail
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, FloatArray, Graph, IntArray
 
 

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._engine.calls import CallRule, called
-from svgenes._io.layout import read_layout
-from svgenes._io.selection import Selection
-from svgenes._io.study import read_study
+from svgenes._call.compute import run_on_study
+from svgenes._call.request import Request
+from svgenes._engine.significance import SignificanceRule, rank_and_flag
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Selection
+from svgenes._read.study import read_study
 from svgenes._types import BoolArray
 from svgenes.methods import Method, UntestableSectionError, all_methods
 from svgenes.methods._base import OK, Category
 from svgenes.methods._registry import CATEGORY_ARGUMENTS, categories_of, resolve
-from svgenes.tl._compute import run_on_study
-from svgenes.tl._request import Request
 
 Function: TypeAlias = Callable[..., Any]
 Entry: TypeAlias = str | Method | Function
@@ -82,7 +82,7 @@ class Entrant:
         columns["score"] = frame["score"].to_numpy(float) if "score" in frame else -columns["log_pval"]
         if "group" in frame:
             columns["group"] = frame["group"].to_numpy(object)
-        return pd.DataFrame(called(columns, np.zeros(len(frame), bool), CallRule()))
+        return pd.DataFrame(rank_and_flag(columns, np.zeros(len(frame), bool), SignificanceRule()))
 
 
 def entrants_of(methods: Entries) -> list[Entrant]:

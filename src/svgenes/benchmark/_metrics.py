@@ -13,7 +13,7 @@ import pandas as pd
 from anndata import AnnData
 from sklearn.metrics import adjusted_rand_score, average_precision_score
 
-from svgenes._io.annotations import read_labels
+from svgenes._read.annotations import read_labels
 from svgenes._types import BoolArray, FloatArray
 from svgenes.benchmark._cases import Case
 from svgenes.benchmark._entrants import Entrant, RefusalError

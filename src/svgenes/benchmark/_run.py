@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
-from svgenes._engine.progress import with_progress
-from svgenes._io.selection import Data, LibraryKey, Selection
-from svgenes._names import require_choice
-from svgenes._threads import count_threads, stop_if_interrupted
+from svgenes._call.request import Seed, seed_from
+from svgenes._checks import require_choice
+from svgenes._read.selection import Data, LibraryKey, Selection
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads, stop_if_interrupted
 from svgenes.benchmark._cases import default_datasets, read_case
 from svgenes.benchmark._entrants import Entrant, Entries, RefusalError, entrants_of
 from svgenes.benchmark._metrics import METRICS, Score, Trial
 from svgenes.get._methods import CATEGORY_NAMES
 from svgenes.methods._base import Category
-from svgenes.tl._request import Seed, seed_from
 
 logger = logging.getLogger("svgenes")
 

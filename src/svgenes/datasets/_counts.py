@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from svgenes._threads import thread_map
+from svgenes._runtime.threads import thread_map
 from svgenes._types import FloatArray
 
 #: The dispersion that stands for Poisson counts.

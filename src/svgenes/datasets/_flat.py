@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._engine.executor import map_blocks
-from svgenes._engine.source import GeneSource, Piece
-from svgenes._io.study import Study
+from svgenes._model.source import GeneSource, SectionData
+from svgenes._read.study import Inputs
 from svgenes._stats.blocks import gene_sums
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 from svgenes.datasets._counts import LEAST_DISPERSION, draw_counts
@@ -41,7 +41,7 @@ class _FlatModel:
 
 
 def redraw_flat(
-    study: Study, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
+    study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
 ) -> sparse.csr_matrix:
     """New counts for the whole table, each piece from its own fit. Rows outside the pieces are empty."""
     drawn = []
@@ -59,7 +59,7 @@ def redraw_flat(
     return sparse.vstack([*drawn, sparse.csr_matrix((1, len(study.genes)), dtype=np.float32)], format="csr")[source]
 
 
-def _fit_flat(piece: Piece, depth: FloatArray, shares: FloatArray, wanted: BoolArray, n_jobs: int) -> _FlatModel:
+def _fit_flat(piece: SectionData, depth: FloatArray, shares: FloatArray, wanted: BoolArray, n_jobs: int) -> _FlatModel:
     exposure = depth[:, None] * shares
     gram, squares = shares.T @ exposure, exposure.T @ exposure
     is_mixed = np.count_nonzero(gram) > np.count_nonzero(gram.diagonal())

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._io.layout import read_layout
-from svgenes._io.replica import spots_only
-from svgenes._io.selection import Data, Selection
-from svgenes._io.study import Needs, read_study
-from svgenes._names import require_choice
+from svgenes._checks import require_choice
+from svgenes._read.derived_tables import spots_only
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, Selection
+from svgenes._read.study import Needs, read_study
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._patterns import Patterns
 from svgenes.datasets._template import Template

@@ -8,9 +8,9 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
-from svgenes._io.selection import Data, LibraryKey, Selection
-from svgenes._names import require_choice, require_number
-from svgenes._threads import count_threads, serial_blas
+from svgenes._checks import require_choice, require_number
+from svgenes._read.selection import Data, LibraryKey, Selection
+from svgenes._runtime.threads import count_threads, serial_blas
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._counts import draw_counts
 from svgenes.datasets._patterns import PATTERN_NAMES, PATTERNS_BY_CATEGORY, Patterns, plant

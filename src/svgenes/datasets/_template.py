@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._engine.executor import map_blocks
-from svgenes._engine.source import Piece
-from svgenes._io.study import Study
+from svgenes._model.source import SectionData
+from svgenes._read.study import Inputs
 from svgenes._space.graphs import neighbor_graph
 from svgenes._space.neighbors import nearest_neighbors
 from svgenes._stats.blocks import gene_sums, with_values
@@ -68,11 +68,11 @@ class _Smoother:
 class Template:
     """A real tissue, read; its spots are those that have counts, in the table's order."""
 
-    study: Study
+    study: Inputs
     n_jobs: int
 
     @cached_property
-    def _pieces(self) -> list[Piece]:
+    def _pieces(self) -> list[SectionData]:
         return [piece for piece in self.study.pieces if piece.section.n_spots]
 
     @cached_property

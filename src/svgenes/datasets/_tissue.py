@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from svgenes._space.summaries import group_centres
+from svgenes._space.representatives import group_centres
 from svgenes._types import FloatArray, IntArray
 
 Arrangement = Literal["hexagonal", "square", "scattered"]

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from svgenes._io.images import read_image
-from svgenes._io.layout import Layout, read_layout
-from svgenes._io.matrix import layers_with_counts
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.study import Needs, read_study
+from svgenes._matrix.matrix import layers_with_counts
+from svgenes._read.images import read_image
+from svgenes._read.layout import Spots, read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Needs, read_study
+from svgenes._runtime.threads import count_threads
 from svgenes._space.lattice import find_array
-from svgenes._threads import count_threads
 from svgenes.get._methods import CATEGORY_NAMES
 from svgenes.methods import Method, Section, all_methods
 from svgenes.methods._registry import CATEGORY_ARGUMENTS
@@ -144,7 +144,7 @@ def _sentence(phrases: list[str]) -> str:
     return text and f"{text[0].upper()}{text[1:]}."
 
 
-def _read_facts(layout: Layout, n_jobs: int) -> _Facts:
+def _read_facts(layout: Spots, n_jobs: int) -> _Facts:
     study = read_study(layout, Needs(), seed=0, n_jobs=n_jobs)
     is_counts = study.matrix.summary.is_counts
     count_layers = [] if is_counts else layers_with_counts(layout.table)
@@ -182,7 +182,7 @@ def _depth_variation(section: Section) -> float:
     return float(np.sqrt(shared)) if shared > 3 * depth.var() / np.sqrt(len(depth)) else 0.0
 
 
-def _labels(layout: Layout) -> dict[str, str]:
+def _labels(layout: Spots) -> dict[str, str]:
     table, labels = layout.table, {}
     columns = [name for name in table.obs.columns if name != layout.library_key and table.obs[name].dtype.kind != "f"]
     for category, argument in CATEGORY_ARGUMENTS.items():

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule, called
+from svgenes._checks import require_choice, require_number
 from svgenes._engine.combine import in_at_least
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data
-from svgenes._io.store import Run, read_run
-from svgenes._names import require_choice, require_number
+from svgenes._engine.significance import SignificanceRule, rank_and_flag
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data
+from svgenes._results.store import Run, read_run
 from svgenes._types import Array
 
 _TABLES = {
@@ -124,5 +124,7 @@ def _across_sections(genes: pd.DataFrame, sections: pd.DataFrame, run: Run, min_
     if "passes" in sections:
         columns["passes"] = by_section("passes").sum(axis=1) >= min_sections
     control = genes["control"].to_numpy() if "control" in genes else np.zeros(len(genes), bool)
-    rule = CallRule(**{field.name: run.params[field.name] for field in fields(CallRule) if field.name in run.params})
-    return genes.assign(**called(columns, control, rule) | {"status": pd.Categorical(status)})
+    rule = SignificanceRule(
+        **{field.name: run.params[field.name] for field in fields(SignificanceRule) if field.name in run.params}
+    )
+    return genes.assign(**rank_and_flag(columns, control, rule) | {"status": pd.Categorical(status)})

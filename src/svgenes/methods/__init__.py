@@ -1,9 +1,9 @@
 """The methods as configurable objects, such as ``Moran(n_neighbors=12)``, and what a new method is built from."""
 
+from svgenes._model.section import Genes, Section, UntestableSectionError
 from svgenes._types import Block, Columns
 from svgenes.methods._base import Info, Method, ShuffledStatistic, status_where
 from svgenes.methods._registry import all_methods, register
-from svgenes.methods._section import Genes, Section, UntestableSectionError
 
 __all__ = [
     "Block",

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from svgenes._names import require_choice, require_number
+from svgenes._checks import require_choice, require_number
+from svgenes._model.section import Genes, Section
 from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
-from svgenes.methods._section import Genes, Section
 
 Category = Literal["overall", "cell_type", "domain"]
 Family = Literal["multiscale", "Gaussian process", "non-parametric kernel", "kernel-free", "graph", "regression"]

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
-from svgenes._names import suggest
+from svgenes._checks import suggest
 from svgenes.methods._base import Category, Method
 
 MethodClass = TypeVar("MethodClass", bound=type[Method])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from svgenes._threads import stop_if_interrupted
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods._base import ShuffledStatistic
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data
-from svgenes._io.store import ranking_keys, read_run
-from svgenes._names import require_number
+from svgenes._checks import require_number
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data
+from svgenes._results.store import ranking_keys, read_run
 from svgenes.pl._panels import AxesArgument, Drawn, finish, labelled_grid, make_panels
 from svgenes.pl._runs import located, without_controls
 

@@ -9,10 +9,10 @@ from matplotlib.colors import ListedColormap, Normalize, to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
-from svgenes._io.annotations import read_colours, read_labels
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import latest_params
+from svgenes._read.annotations import read_colours, read_labels
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._results.store import latest_params
 from svgenes.pl._maps import layout_like, map_panels, read_tissues
 from svgenes.pl._panels import GREY, PALETTE, AxesArgument, Drawn, count_columns, finish, plain_legend, set_title
 

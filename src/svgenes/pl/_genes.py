@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import Colormap
 
-from svgenes._io.annotations import gene_labels, gene_positions, read_proportions
-from svgenes._io.container import table_of
-from svgenes._io.controls import read_controls
-from svgenes._io.layout import Layout
-from svgenes._io.matrix import read_gene_columns, read_summary
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import latest_key, most_genes_seen, read_run, stored_size_factors
-from svgenes._names import require_number
-from svgenes._threads import count_threads
+from svgenes._checks import require_number
+from svgenes._matrix.matrix import read_gene_columns, read_summary
+from svgenes._model.section import LEAST_GENES_FOR_DEPTH
+from svgenes._read.annotations import gene_labels, gene_positions, read_proportions
+from svgenes._read.container import table_of
+from svgenes._read.controls import read_controls
+from svgenes._read.layout import Spots
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._results.store import latest_key, most_genes_seen, read_run, stored_size_factors
+from svgenes._runtime.threads import count_threads
 from svgenes._types import FloatArray
-from svgenes.methods._section import LEAST_GENES_FOR_DEPTH
 from svgenes.pl._maps import Limit, Quantity, draw_quantities, layout_like, read_tissues
 from svgenes.pl._panels import AxesArgument, Drawn, finish
 from svgenes.pl._runs import top_genes
@@ -131,7 +131,7 @@ def genes(
     return finish(axes, ax, show)
 
 
-def _expression(layout: Layout, positions: list[int], normalize: bool) -> tuple[FloatArray, str]:
+def _expression(layout: Spots, positions: list[int], normalize: bool) -> tuple[FloatArray, str]:
     """Spots x genes, and their unit."""
     table, layer = layout.table, layout.selection.layer
     values = np.asfortranarray(read_gene_columns(table, layer, positions), float)
@@ -149,7 +149,7 @@ def _expression(layout: Layout, positions: list[int], normalize: bool) -> tuple[
     return np.log1p(values, out=values), "log-normalised counts"
 
 
-def _spots_by_group(layout: Layout, params: Mapping[str, Any]) -> dict[str | None, np.ndarray]:
+def _spots_by_group(layout: Spots, params: Mapping[str, Any]) -> dict[str | None, np.ndarray]:
     """The spots among which each group's genes were tested, where that was not all of them."""
     name = params.get("cell_type_key") or params.get("within")
     if name is None or not (name in layout.table.obs.columns or name in layout.table.obsm):

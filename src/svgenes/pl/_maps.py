@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, Normalize
 from matplotlib.ticker import MaxNLocator
 
-from svgenes._io.container import table_of
-from svgenes._io.layout import Layout, read_layout
-from svgenes._io.selection import Data, Selection
-from svgenes._names import require_number
+from svgenes._checks import require_number
+from svgenes._read.container import table_of
+from svgenes._read.layout import Spots, read_layout
+from svgenes._read.selection import Data, Selection
 from svgenes._types import FloatArray
 from svgenes.pl._panels import GREY, PLAIN, AxesArgument, chosen_names, count_columns, make_panels, set_title
 from svgenes.pl._tissue import Tissue
@@ -31,7 +31,7 @@ class Quantity:
     values: FloatArray
 
 
-def layout_like(data: Data, selection: Selection, params: Mapping[str, Any]) -> Layout:
+def layout_like(data: Data, selection: Selection, params: Mapping[str, Any]) -> Spots:
     """Read the spots, taking from a run's parameters each argument that the user left out and that still applies."""
     table = table_of(data, selection.table_key)
     present = {
@@ -56,7 +56,7 @@ def _is_default(selection: Selection, name: str) -> bool:
     return isinstance(value, str | None) and value == getattr(Selection, name)
 
 
-def read_tissues(layout: Layout, library: str | Sequence[str] | None, image: bool | str, size: float) -> list[Tissue]:
+def read_tissues(layout: Spots, library: str | Sequence[str] | None, image: bool | str, size: float) -> list[Tissue]:
     """The sections named, or all of them."""
     require_number("size", size)
     parts = {part.library: part for part in layout.parts}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from matplotlib.colors import Colormap
 
-from svgenes._io.annotations import read_obsm
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import latest_key, read_run
+from svgenes._read.annotations import read_obsm
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._results.store import latest_key, read_run
 from svgenes.pl._maps import Limit, Quantity, draw_quantities, layout_like, read_tissues
 from svgenes.pl._panels import AxesArgument, Drawn, chosen_names, finish
 from svgenes.pl._runs import located

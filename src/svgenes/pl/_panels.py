@@ -10,7 +10,7 @@ from matplotlib import pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from svgenes._names import require_choice, require_number
+from svgenes._checks import require_choice, require_number
 
 AxesArgument: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 Drawn: TypeAlias = Axes | list[Axes] | None

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data
-from svgenes._io.store import latest_key, read_run
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data
+from svgenes._results.store import latest_key, read_run
 from svgenes.pl._panels import PALETTE, AxesArgument, Drawn, finish, make_panels, open_frame, set_title
 from svgenes.pl._runs import without_controls
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._io.annotations import gene_labels
-from svgenes._io.store import Run
-from svgenes.get._positions import ALL_GONE, positions_now
+from svgenes._read.annotations import gene_labels
+from svgenes._results.positions import ALL_GONE, positions_now
+from svgenes._results.store import Run
 from svgenes.pl._panels import chosen_names
 
 

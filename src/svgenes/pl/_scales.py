@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from svgenes._io.annotations import gene_labels, gene_positions
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data
-from svgenes._io.store import Run, latest_key, read_run
-from svgenes._names import require_number
+from svgenes._checks import require_number
+from svgenes._read.annotations import gene_labels, gene_positions
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data
+from svgenes._results.store import Run, latest_key, read_run
 from svgenes._types import FloatArray
 from svgenes.methods._registry import DEFAULT_METHOD
 from svgenes.pl._panels import (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from svgenes._io.selection import Data
+from svgenes._read.selection import Data
 from svgenes.pl._genes import genes
 from svgenes.pl._panels import Drawn
 

@@ -11,8 +11,8 @@ from matplotlib.colors import Colormap, Normalize
 from matplotlib.transforms import Affine2D
 from scipy.spatial import KDTree
 
-from svgenes._io.images import Image, read_image, read_spot_diameter
-from svgenes._io.layout import Layout, Part
+from svgenes._read.images import Image, read_image, read_spot_diameter
+from svgenes._read.layout import SectionRows, Spots
 from svgenes._space.neighbors import spot_spacing
 from svgenes._types import FloatArray, IntArray
 
@@ -33,7 +33,7 @@ class Tissue:
     image: Image | None
 
     @classmethod
-    def of(cls, layout: Layout, part: Part, *, image: bool | str, size: float) -> "Tissue":
+    def of(cls, layout: Spots, part: SectionRows, *, image: bool | str, size: float) -> "Tissue":
         """Read the section's positions, spot size and image."""
         rows, library = part.rows, part.library
         coords = np.asfortranarray(layout.coords_of(rows)[:, :2])

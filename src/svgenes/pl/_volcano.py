@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from svgenes._engine.calls import control_floor
-from svgenes._io.annotations import gene_positions
-from svgenes._io.container import table_of
-from svgenes._io.selection import Data
-from svgenes._io.store import read_run
-from svgenes._names import require_number
+from svgenes._checks import require_number
+from svgenes._engine.significance import control_floor
+from svgenes._read.annotations import gene_positions
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data
+from svgenes._results.store import read_run
 from svgenes._types import FloatArray
 from svgenes.pl._labels import label_points
 from svgenes.pl._panels import (

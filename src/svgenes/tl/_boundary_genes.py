@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from svgenes._engine.calls import CallRule
-from svgenes._engine.progress import with_progress
-from svgenes._io.container import target_of
-from svgenes._io.layout import read_layout
-from svgenes._io.outputs import refuse_drawn_labels
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, write_run
-from svgenes._io.study import read_study
-from svgenes._threads import count_threads
+from svgenes._call.compute import run_on_study
+from svgenes._call.request import Request
+from svgenes._engine.significance import SignificanceRule
+from svgenes._read.container import target_of
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import read_study
+from svgenes._results.outputs import refuse_drawn_labels
+from svgenes._results.store import Run, check_key, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
 from svgenes.methods.domain._borders import BoundaryGenes
-from svgenes.tl._compute import run_on_study
-from svgenes.tl._request import Request
 
 
 def boundary_genes(
@@ -88,7 +88,7 @@ def boundary_genes(
         raise TypeError("domain_key must name a column of obs, not be None.")
     selection = Selection.among(locals())
     method = BoundaryGenes(width=width, min_contact=min_contact)
-    request = Request(method, selection, CallRule(fdr, min_effect, n_top_genes))
+    request = Request(method, selection, SignificanceRule(fdr, min_effect, n_top_genes))
     key, threads = method.info.key if key_added is None else check_key(key_added), count_threads(n_jobs)
     layout = read_layout(data, selection)
     refuse_drawn_labels(layout.table, domain_key)

@@ -7,25 +7,25 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule, called
-from svgenes._engine.progress import with_progress
-from svgenes._engine.source import Piece
+from svgenes._call.compute import run_on_study
+from svgenes._call.request import Request
+from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
-from svgenes._io.container import target_of
-from svgenes._io.layout import read_layout
-from svgenes._io.replicates import Replicates, read_replicates
-from svgenes._io.selection import Data, Mask, Selection
-from svgenes._io.store import Run, check_key, stored_runs, write_run
-from svgenes._io.study import Needs, read_study
-from svgenes._space.pyramid import typical_spacing
-from svgenes._stats.replicates import compare_groups
-from svgenes._threads import count_threads
+from svgenes._model.source import SectionData
+from svgenes._read.container import target_of
+from svgenes._read.layout import read_layout
+from svgenes._read.replicates import Replicates, read_replicates
+from svgenes._read.selection import Data, Mask, Selection
+from svgenes._read.study import Needs, read_study
+from svgenes._results.store import Run, check_key, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
+from svgenes._tools.replicates import compare_groups
 from svgenes._types import BoolArray, FloatArray
 from svgenes.methods._base import OK
 from svgenes.methods.multiscale._levels import lay_pyramid
+from svgenes.methods.multiscale._pyramid import typical_spacing
 from svgenes.methods.multiscale.overall import Multiscale
-from svgenes.tl._compute import run_on_study
-from svgenes.tl._request import Request
 
 logger = logging.getLogger("svgenes")
 
@@ -110,8 +110,8 @@ def compare(
     ['healthy', 'ill']
     """
     selection = Selection.among(locals())
-    rule, n_threads = CallRule(fdr, min_effect, n_top_genes), count_threads(n_jobs)
-    request = Request(Multiscale(finest_scale=finest_scale), selection, CallRule(fdr))
+    rule, n_threads = SignificanceRule(fdr, min_effect, n_top_genes), count_threads(n_jobs)
+    request = Request(Multiscale(finest_scale=finest_scale), selection, SignificanceRule(fdr))
     key = "compare" if key_added is None else check_key(key_added)
     layout = read_layout(data, selection)
     stored_runs(layout.table)
@@ -138,7 +138,7 @@ def compare(
     return result if copy else None
 
 
-def _at_one_scale(pieces: list[Piece]) -> tuple[list[Piece], float | None]:
+def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float | None]:
     """The coarsest of the sections' own finest scales: a denser section would otherwise see more of a fine pattern."""
     sections = {
         number: piece.section
@@ -160,7 +160,7 @@ def _at_one_scale(pieces: list[Piece]) -> tuple[list[Piece], float | None]:
     return [replace(piece, section=sections.get(number, piece.section)) for number, piece in enumerate(pieces)], scale
 
 
-def _compared(measured: Run, design: Replicates, control: BoolArray, rule: CallRule) -> Run:
+def _compared(measured: Run, design: Replicates, control: BoolArray, rule: SignificanceRule) -> Run:
     """From the run on each section to the comparison."""
     genes, libraries, sections = (measured.tables[name] for name in ("genes", "libraries", "sections"))
     replicate = np.array([design.of_section[name] for name in sections["library"]])
@@ -195,7 +195,7 @@ def _compared(measured: Run, design: Replicates, control: BoolArray, rule: CallR
         "df": test.df,
         "n_replicates": n_replicates.sum(axis=1),
     }
-    columns = called(columns, control, rule)
+    columns = rank_and_flag(columns, control, rule)
     label = "log2 ratio of spatial variance, strongest / weakest"
     if len(design.conditions) == 2:
         columns["effect"] = levels[:, 1] - levels[:, 0]

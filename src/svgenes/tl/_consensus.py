@@ -9,30 +9,30 @@ import pandas as pd
 from anndata import AnnData
 
 from svgenes import __version__
-from svgenes._engine.calls import CallRule
+from svgenes._call.compute import recorded_selection, run_on_study
+from svgenes._call.fingerprint import fingerprint
+from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._checks import require_number
 from svgenes._engine.combine import combine
-from svgenes._engine.progress import with_progress
 from svgenes._engine.run import Outcome
-from svgenes._engine.source import Piece
+from svgenes._engine.significance import SignificanceRule
 from svgenes._engine.tables import build_tables
-from svgenes._io.container import target_of
-from svgenes._io.fingerprint import fingerprint
-from svgenes._io.layout import read_layout
-from svgenes._io.outputs import refuse_drawn_labels
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, read_run, stored_runs, write_run
-from svgenes._io.study import Study, read_study
-from svgenes._names import require_number
+from svgenes._model.source import SectionData
+from svgenes._read.container import target_of
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Inputs, read_study
+from svgenes._results.outputs import refuse_drawn_labels
+from svgenes._results.store import Run, check_key, read_run, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
 from svgenes._stats.multiple import simes
-from svgenes._threads import count_threads
 from svgenes._types import Columns, FloatArray
 from svgenes.get._methods import CATEGORY_NAMES
 from svgenes.methods import Method
 from svgenes.methods._base import OK, Category
 from svgenes.methods._registry import categories_of, resolve
-from svgenes.tl._compute import recorded_selection, run_on_study
 from svgenes.tl._detect import default_key
-from svgenes.tl._request import Request, Seed, category_of, seed_from
 
 _QUESTIONS = {
     "overall": "whether a gene varies in space",
@@ -106,7 +106,7 @@ def consensus(
     3
     """
     selection = Selection.among(locals())
-    rule, seed, threads = CallRule(fdr, min_effect, n_top_genes), seed_from(rng), count_threads(n_jobs)
+    rule, seed, threads = SignificanceRule(fdr, min_effect, n_top_genes), seed_from(rng), count_threads(n_jobs)
     layout = read_layout(data, selection)
     members = _members(methods, layout.table, selection, n_perms, seed)
     question = members[0].request.question
@@ -117,7 +117,7 @@ def consensus(
     if domain_key is not None:
         refuse_drawn_labels(layout.table, domain_key)
 
-    def work(advance: Callable[[float], None]) -> tuple[Study, dict[str, Run], list[str]]:
+    def work(advance: Callable[[float], None]) -> tuple[Inputs, dict[str, Run], list[str]]:
         runs: dict[str, Run] = {}
         taken = {key, *stored_runs(layout.table)}
         for member in members:
@@ -160,7 +160,7 @@ class _Member:
     def has_pvalues(self) -> bool:
         return bool(self.request.method.info.pvalues or self.request.permutations)
 
-    def stored_key(self, study: Study) -> str | None:
+    def stored_key(self, study: Inputs) -> str | None:
         """The newest stored run that running this member would only repeat."""
         table, request = study.layout.table, self.request
         if self.key is None and not type(request.method).__module__.startswith("svgenes."):
@@ -253,11 +253,11 @@ def _check_one_category(methods: Sequence[str | Method], named: Sequence[dict[st
         )
 
 
-def _least_methods(members: Sequence[_Member], min_methods: int | None, rule: CallRule) -> int:
+def _least_methods(members: Sequence[_Member], min_methods: int | None, rule: SignificanceRule) -> int:
     n_tests = sum(member.has_pvalues for member in members)
     if rule.min_effect is not None and not any(member.request.method.info.effect for member in members):
         raise ValueError("min_effect cannot be used, as none of the methods has an effect.")
-    if not n_tests and (min_methods is not None or rule.fdr != CallRule.fdr):
+    if not n_tests and (min_methods is not None or rule.fdr != SignificanceRule.fdr):
         raise ValueError("fdr and min_methods cannot be used, as none of the methods has p-values; pass n_perms.")
     if min_methods is None:
         return n_tests // 2 + 1
@@ -291,7 +291,7 @@ def _joined(tables: dict[str, pd.DataFrame], least: int, effect_key: str | None,
 
 
 def _tables(
-    study: Study, runs: dict[str, Run], least: int, effect_key: str | None, rule: CallRule
+    study: Inputs, runs: dict[str, Run], least: int, effect_key: str | None, rule: SignificanceRule
 ) -> dict[str, pd.DataFrame]:
     genes = {name: run.tables["genes"] for name, run in runs.items()}
     has_pvalues = any(table["pval"].notna().any() for table in genes.values())
@@ -311,5 +311,5 @@ def _tables(
     if per_group:
         columns |= {f"group_{name}": np.column_stack([part[name] for part in per_group]) for name in per_group[0]}
     # The engine builds tables from outcomes, so the whole study poses as one piece.
-    whole = Piece(replace(study.pieces[0].section, groups=groups), study.pieces[0].open)
+    whole = SectionData(replace(study.pieces[0].section, groups=groups), study.pieces[0].open)
     return build_tables([Outcome(whole, columns)], study.genes, groups, study.roles.control, rule)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from inspect import signature
 from typing import Any
 
-from svgenes._engine.calls import CallRule
-from svgenes._io.container import table_of, target_of
-from svgenes._io.outputs import refuse_drawn_labels
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import check_key, stored_runs, write_run
-from svgenes._threads import count_threads
+from svgenes._call.compute import compute_run
+from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._engine.significance import SignificanceRule
+from svgenes._read.container import table_of, target_of
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._results.outputs import refuse_drawn_labels
+from svgenes._results.store import check_key, stored_runs, write_run
+from svgenes._runtime.threads import count_threads
 from svgenes.methods import Method
 from svgenes.methods._registry import UnknownOptionError, categories_of, resolve
-from svgenes.tl._compute import compute_run
-from svgenes.tl._request import Request, Seed, category_of, seed_from
 
 
 def detect(
@@ -130,7 +130,7 @@ def detect(
     except UnknownOptionError as error:
         error.valid += [name for name in signature(detect).parameters if name not in {"data", "options"}]
         raise
-    request = Request(configured, selection, CallRule(fdr, min_effect, n_top_genes), n_perms)
+    request = Request(configured, selection, SignificanceRule(fdr, min_effect, n_top_genes), n_perms)
     key = default_key(request) if key_added is None else check_key(key_added)
     _check_stored(data, request)
 

@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule
-from svgenes._engine.progress import with_progress
-from svgenes._io.annotations import Labels
-from svgenes._io.container import target_of
-from svgenes._io.layout import Layout, read_layout
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, stored_runs, write_run
-from svgenes._io.study import Needs, read_study
-from svgenes._patterns.holdout import held_out, labels_by_position
+from svgenes._call.compute import run_on_study
+from svgenes._call.request import Request, Seed, seed_from
+from svgenes._engine.significance import SignificanceRule
+from svgenes._read.annotations import Labels
+from svgenes._read.container import target_of
+from svgenes._read.layout import Spots, read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Needs, read_study
+from svgenes._results.store import Run, check_key, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
 from svgenes._space.order import spatial_order
-from svgenes._threads import count_threads
+from svgenes._tools.holdout import held_out, labels_by_position
 from svgenes._types import BoolArray
 from svgenes.methods import Method
 from svgenes.methods._registry import DEFAULT_METHOD, resolve
-from svgenes.tl._compute import run_on_study
 from svgenes.tl._domains import DOMAIN_KEY, Clustering, domain_labels, write_domains
-from svgenes.tl._request import Request, Seed, seed_from
 
 
 def domain_markers(
@@ -87,7 +87,7 @@ def domain_markers(
     key = None if key_added is None else check_key(key_added)
     selection = Selection.among(locals())
     tested = replace(selection, domain_key=key or DOMAIN_KEY)
-    request = Request(resolve(method, "domain", options), tested, CallRule(fdr, min_effect, n_top_genes))
+    request = Request(resolve(method, "domain", options), tested, SignificanceRule(fdr, min_effect, n_top_genes))
     layout, seed, threads = read_layout(data, selection), seed_from(rng), count_threads(n_jobs)
     request.check_size(layout)
     stored_runs(layout.table)
@@ -117,7 +117,7 @@ def domain_markers(
     return result if copy else None
 
 
-def _testing_spots(layout: Layout) -> BoolArray:
+def _testing_spots(layout: Spots) -> BoolArray:
     testing = np.zeros(layout.table.n_obs, bool)
     for part in layout.parts:
         coords = layout.coords_of(part.rows)

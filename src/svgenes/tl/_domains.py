@@ -8,21 +8,21 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._engine.progress import with_progress
-from svgenes._io.container import target_of
-from svgenes._io.layout import read_layout
-from svgenes._io.outputs import as_labels, drawn_digests, partition_digest, spots_digest, write_labels
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, stored_runs, write_run
-from svgenes._io.study import Needs, Study, read_study
-from svgenes._names import require_choice, require_number
-from svgenes._patterns.domains import mixture_domains
-from svgenes._patterns.spagcn import spagcn_domains
-from svgenes._threads import count_threads
+from svgenes._call.compute import recorded_selection
+from svgenes._call.detected import Detected, detected_genes, read_sections, usable_genes
+from svgenes._call.request import Seed, seed_from
+from svgenes._checks import require_choice, require_number
+from svgenes._read.container import target_of
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Inputs, Needs, read_study
+from svgenes._results.outputs import as_labels, drawn_digests, partition_digest, spots_digest, write_labels
+from svgenes._results.store import Run, check_key, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
+from svgenes._tools.domains import mixture_domains
+from svgenes._tools.spagcn import spagcn_domains
 from svgenes._types import IntArray
-from svgenes.tl._compute import recorded_selection
-from svgenes.tl._detected import Detected, detected_genes, read_sections, usable_genes
-from svgenes.tl._request import Seed, seed_from
 
 DOMAIN_KEY = "spatial_domain"
 _SPOTS_PER_DOMAIN = 5
@@ -47,7 +47,7 @@ class Clustering:
         if self.smoothing is not None and self.method != "mixture":
             raise ValueError("smoothing applies to method='mixture' only.")
 
-    def draw(self, study: Study, *, afresh: bool = False) -> tuple[IntArray, Detected]:
+    def draw(self, study: Inputs, *, afresh: bool = False) -> tuple[IntArray, Detected]:
         """Each row's domain, the largest being 0 and an unused row -1; and the genes that drew them."""
         if (n_spots := study.choices["n_spots"]) < _SPOTS_PER_DOMAIN * self.n_domains:
             raise ValueError(f"{n_spots} spots are too few for {self.n_domains} domains.")

@@ -3,13 +3,13 @@
 import numpy as np
 from anndata import AnnData
 
-from svgenes._io.annotations import gene_labels
-from svgenes._io.container import table_of, target_of
-from svgenes._io.outputs import refuse_changed_labels, write_labels
-from svgenes._io.scanpy_markers import check_marker_key, marker_layout, plotting_labels, write_markers
-from svgenes._io.selection import Data
-from svgenes._io.store import Run, check_key, latest_key, read_run
-from svgenes.get._positions import ALL_GONE, positions_now
+from svgenes._read.annotations import gene_labels
+from svgenes._read.container import table_of, target_of
+from svgenes._read.selection import Data
+from svgenes._results.outputs import refuse_changed_labels, write_labels
+from svgenes._results.positions import ALL_GONE, positions_now
+from svgenes._results.scanpy_markers import check_marker_key, marker_layout, plotting_labels, write_markers
+from svgenes._results.store import Run, check_key, latest_key, read_run
 
 
 def export_markers(

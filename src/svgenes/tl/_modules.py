@@ -6,28 +6,28 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule, called
+from svgenes._call.compute import recorded_selection
+from svgenes._call.detected import Detected, detected_genes, read_sections, usable_genes
+from svgenes._call.request import Seed, seed_from
+from svgenes._checks import require_number
 from svgenes._engine.executor import map_blocks
-from svgenes._engine.progress import with_progress
 from svgenes._engine.run import MASKED, gene_blocks
+from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
-from svgenes._io.annotations import gene_positions
-from svgenes._io.container import target_of
-from svgenes._io.layout import read_layout
-from svgenes._io.outputs import as_labels, write_labels, write_maps
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, stored_runs, write_run
-from svgenes._io.study import Needs, Study, read_study
-from svgenes._names import require_number
-from svgenes._patterns.expression import Expression
-from svgenes._patterns.modules import Patches, find_modules, pattern_vectors, unit_rows
-from svgenes._space.smoothing import neighborhood_mean
-from svgenes._threads import count_threads
+from svgenes._read.annotations import gene_positions
+from svgenes._read.container import target_of
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Inputs, Needs, read_study
+from svgenes._results.outputs import as_labels, write_labels, write_maps
+from svgenes._results.store import Run, check_key, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
+from svgenes._tools.expression import Expression
+from svgenes._tools.modules import Patches, find_modules, pattern_vectors, unit_rows
+from svgenes._tools.smoothing import neighborhood_mean
 from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods._base import OK
-from svgenes.tl._compute import recorded_selection
-from svgenes.tl._detected import Detected, detected_genes, read_sections, usable_genes
-from svgenes.tl._request import Seed, seed_from
 
 MODULE_KEY = "svg_module"
 _MOST_GENES = 3000
@@ -106,7 +106,7 @@ def modules(
     stored_runs(layout.table)
     params = {"function": "modules", "rng": seed, **recorded_selection(selection)}
 
-    def read() -> Study:
+    def read() -> Inputs:
         study = read_study(layout, Needs(prefers_counts=True), seed=seed, n_jobs=count_threads(n_jobs))
         params.update(study.choices)
         return study
@@ -131,7 +131,7 @@ def modules(
 
 
 def _group(
-    study: Study, group: Callable[[FloatArray], tuple[IntArray, FloatArray]], advance: Callable[[float], None]
+    study: Inputs, group: Callable[[FloatArray], tuple[IntArray, FloatArray]], advance: Callable[[float], None]
 ) -> tuple[Detected, pd.DataFrame, FloatArray]:
     detected = detected_genes(study, least=20, most=_MOST_GENES)
     if len(detected.genes) > _MOST_GENES_GIVEN:
@@ -159,7 +159,7 @@ def _group(
     return detected, genes, maps
 
 
-def _rank_by_likeness(study: Study, known: IntArray, advance: Callable[[float], None]) -> pd.DataFrame:
+def _rank_by_likeness(study: Inputs, known: IntArray, advance: Callable[[float], None]) -> pd.DataFrame:
     """Correlate one half of each patch with the other, so that a known gene gains nothing from its own noise."""
     genes, known = usable_genes(study), np.unique(known)
     if not len(genes) or not study.roles.finite[known].all():
@@ -186,9 +186,9 @@ def _products_with(patches: Patches, reference: FloatArray, block: Block) -> Flo
     return np.array([(profiles * reference).sum(axis=(1, 2)), (profiles**2).sum(axis=(1, 2))])
 
 
-def _table(study: Study, genes: IntArray, likeness: FloatArray, selected: np.ndarray | None) -> pd.DataFrame:
+def _table(study: Inputs, genes: IntArray, likeness: FloatArray, selected: np.ndarray | None) -> pd.DataFrame:
     score = np.full(len(study.genes), np.nan)
     score[genes] = likeness
     status = np.select([~np.isnan(score), ~study.roles.wanted], [OK, MASKED], "not used")
     columns = {"score": score, "effect": score, "status": status} | ({} if selected is None else {"selected": selected})
-    return gene_table(called(columns, np.zeros(len(score), bool), CallRule()), study.genes)
+    return gene_table(rank_and_flag(columns, np.zeros(len(score), bool), SignificanceRule()), study.genes)

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from svgenes._engine.calls import CallRule
-from svgenes._engine.progress import with_progress
-from svgenes._io.container import target_of
-from svgenes._io.layout import read_layout
-from svgenes._io.outputs import refuse_drawn_labels
-from svgenes._io.replica import with_counts
-from svgenes._io.selection import Data, LibraryKey, Mask, Selection
-from svgenes._io.store import Run, check_key, stored_runs, write_run
-from svgenes._io.study import Study, read_study
-from svgenes._names import require_choice
-from svgenes._threads import count_threads
+from svgenes._call.compute import run_on_study
+from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._checks import require_choice
+from svgenes._engine.significance import SignificanceRule
+from svgenes._read.container import target_of
+from svgenes._read.derived_tables import with_counts
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.study import Inputs, read_study
+from svgenes._results.outputs import refuse_drawn_labels
+from svgenes._results.store import Run, check_key, stored_runs, write_run
+from svgenes._runtime.progress import with_progress
+from svgenes._runtime.threads import count_threads
 from svgenes._types import FloatArray
 from svgenes.datasets._flat import redraw_flat
 from svgenes.methods import Method
 from svgenes.methods._registry import DEFAULT_METHOD, categories_of, resolve
-from svgenes.tl._compute import run_on_study
-from svgenes.tl._request import Request, Seed, category_of, seed_from
 
 logger = logging.getLogger("svgenes")
 
@@ -99,7 +99,7 @@ def negative_control(
     hides_types = category_of(selection) == "cell_type" and categories_of(method) == {"overall"}
     asked = replace(selection, cell_type_key=None) if hides_types else selection
     configured = resolve(method, category_of(asked), options)
-    request = Request(configured, asked, CallRule(fdr, min_effect, n_top_genes), n_perms)
+    request = Request(configured, asked, SignificanceRule(fdr, min_effect, n_top_genes), n_perms)
     key = "negative_control" if key_added is None else check_key(key_added)
     kinds, seed, threads = _kinds(nulls, selection), seed_from(rng), count_threads(n_jobs)
 
@@ -116,7 +116,7 @@ def negative_control(
         needs = replace(needs, counts_for=f"nulls={redrawn[0]!r}")
     read = partial(read_study, needs=needs, seed=seed, n_jobs=threads)
 
-    def studies() -> Iterator[tuple[str, Study]]:
+    def studies() -> Iterator[tuple[str, Inputs]]:
         yield OBSERVED, (study := read(layout))
         for kind in kinds:
             random = np.random.default_rng([seed, 1 + _NULLS.index(kind)])
@@ -153,7 +153,7 @@ def _kinds(nulls: str | Sequence[str] | None, selection: Selection) -> list[str]
     return kinds
 
 
-def _shuffled(study: Study, rng: np.random.Generator) -> Study:
+def _shuffled(study: Inputs, rng: np.random.Generator) -> Inputs:
     """Rows of the matrix move, with their size factors; positions, graph, labels and covariates stay."""
     orders = [rng.permutation(piece.section.n_spots) for piece in study.pieces]
     openers = study.matrix.openers([piece.section.rows[order] for piece, order in zip(study.pieces, orders)])
@@ -172,7 +172,7 @@ def _comparable_score(run: Run) -> FloatArray:
     return pd.DataFrame(parts["score"].to_numpy().reshape(-1, len(genes))).mean().to_numpy()
 
 
-def _evidence(run: Run, rule: CallRule) -> FloatArray:
+def _evidence(run: Run, rule: SignificanceRule) -> FloatArray:
     """Per gene, a strength that can be compared between runs; NaN if the gene could not be called at any threshold."""
     genes = run.tables["genes"]
     strength = -genes["log10_pval"].to_numpy() if genes["pval"].notna().any() else _comparable_score(run)
@@ -197,7 +197,7 @@ def _empirical_fdr(observed: FloatArray, null: FloatArray) -> FloatArray:
     return rates
 
 
-def _tables(runs: dict[str, Run], rule: CallRule) -> dict[str, pd.DataFrame]:
+def _tables(runs: dict[str, Run], rule: SignificanceRule) -> dict[str, pd.DataFrame]:
     observed = runs[OBSERVED].tables["genes"]
     evidence = {kind: _evidence(run, rule) for kind, run in runs.items()}
     n_calls = int(observed["significant"].sum())

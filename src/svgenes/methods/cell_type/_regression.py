@@ -7,18 +7,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from svgenes._names import require_number
-from svgenes._stats.additive import fit_rates
+from svgenes._checks import require_number
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import dense_genes, gene_sums
 from svgenes._stats.design import Design, orthonormal_basis
 from svgenes._stats.glm import fit_glm, moment_dispersion
 from svgenes._stats.multiple import simes
 from svgenes._stats.score_tests import SpotScores, one_step, one_step_on, spot_scores, wald
 from svgenes._stats.tails import log_chi2_tail
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Method, Section, UntestableSectionError, status_where
 from svgenes.methods._base import OK
+from svgenes.methods.cell_type._additive import fit_rates
 from svgenes.methods.cell_type._surfaces import Surfaces
 
 #: With fewer counts in a type, no pattern could be told from chance.

@@ -6,14 +6,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from svgenes._names import require_number
+from svgenes._checks import require_number
 from svgenes._space.splines import thin_plate_basis
-from svgenes._stats.additive import fit_log_linear_rates
 from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.score_tests import wald, wald_shortfall
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Columns, FloatArray
 from svgenes.methods import Info, Section, UntestableSectionError, register
+from svgenes.methods.cell_type._additive import fit_log_linear_rates
 from svgenes.methods.cell_type._regression import (
     RIDGE,
     CellTypeRegression,

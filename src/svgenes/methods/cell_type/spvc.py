@@ -11,12 +11,12 @@ from svgenes._stats.design import Design
 from svgenes._stats.glm import fit_glm, moment_dispersion
 from svgenes._stats.multiple import cauchy
 from svgenes._stats.score_tests import spot_scores
-from svgenes._stats.shared_surface import Directions, Terms
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Columns, FloatArray
 from svgenes.methods import Info, Section, UntestableSectionError, register
 from svgenes.methods._base import OK
 from svgenes.methods.cell_type._regression import CellTypeRegression, Model, NullFit
+from svgenes.methods.cell_type._shared_surface import Directions, Terms
 
 #: Smoothing parameters to try, relative to the largest eigenvalue of a term's information.
 _PENALTIES = np.geomspace(1e-6, 1e4, 201)

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.graphs import SLACK
-from svgenes._space.summaries import thinned
-from svgenes._threads import stop_if_interrupted
+from svgenes._space.representatives import thinned
 from svgenes._types import BoolArray, FloatArray, IntArray
 
 #: The radius should hold this many spots on average, the central one included.

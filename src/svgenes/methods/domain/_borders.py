@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from svgenes._names import require_number
+from svgenes._checks import require_number
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.borders import distance_to, find_contacts
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.design import Design
@@ -13,7 +14,6 @@ from svgenes._stats.glm import fit_glm, moment_dispersion
 from svgenes._stats.multiple import simes
 from svgenes._stats.score_tests import one_step_on, spot_scores
 from svgenes._stats.tails import log_chi2_tail, log_normal_tail
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, status_where
 from svgenes.methods._base import OK

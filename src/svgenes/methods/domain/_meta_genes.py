@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from svgenes._stats.rank_sums import rank_sums
-from svgenes._threads import stop_if_interrupted
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import Block, BoolArray, FloatArray
+from svgenes.methods.domain._rank_sums import rank_sums
 
 _MIN_SPOTS = 5
 _SIDES = np.eye(3, dtype=bool)

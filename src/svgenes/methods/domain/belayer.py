@@ -7,7 +7,6 @@ from typing import ClassVar
 import numpy as np
 
 from svgenes._space.borders import find_contacts
-from svgenes._space.layers import order_layers, relative_depth
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.design import Design
 from svgenes._stats.glm import fit_glm, moment_dispersion
@@ -15,6 +14,7 @@ from svgenes._stats.score_tests import one_step_on, spot_scores, wald
 from svgenes._stats.tails import log_chi2_tail, log_normal_tail
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
+from svgenes.methods.domain._layers import order_layers, relative_depth
 from svgenes.methods.domain._markers import domains_of, fractions
 
 _MAX_LAYERS = 30

@@ -6,15 +6,15 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
+from svgenes._model.section import LEAST_GENES_FOR_DEPTH
 from svgenes._stats.blocks import entry_owners, gene_sums
-from svgenes._stats.grouped_counts import GroupedCounts, depth_nodes
 from svgenes._stats.tails import log_chi2_tail, log_f_tail
 from svgenes._stats.tally import tally
-from svgenes._stats.tmm import tmm_factors
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register
-from svgenes.methods._section import LEAST_GENES_FOR_DEPTH
+from svgenes.methods.domain._grouped_counts import GroupedCounts, depth_nodes
 from svgenes.methods.domain._markers import by_domain, domains_of, fractions
+from svgenes.methods.domain._tmm import tmm_factors
 
 #: edgeR's addition to each spot's count in a fold change.
 _PRIOR_COUNT = 0.125

@@ -6,16 +6,16 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
-from svgenes._names import require_number
+from svgenes._checks import require_number
 from svgenes._stats.blocks import with_values
 from svgenes._stats.multiple import simes
-from svgenes._stats.rank_sums import rank_sums
 from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Array, Block, BoolArray, Columns, IntArray
 from svgenes.methods import Info, Method, Section, register
 from svgenes.methods.domain._adjacent import adjacent_domains
 from svgenes.methods.domain._markers import domains_of, fractions, means_in_and_out
 from svgenes.methods.domain._meta_genes import meta_gene_weights
+from svgenes.methods.domain._rank_sums import rank_sums
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ from typing import ClassVar
 import numpy as np
 
 from svgenes._space.sites import Sites
-from svgenes._stats.count_process import LEAST_DISPERSION, fit_count_process, null_bound
 from svgenes._stats.design import Design
 from svgenes._stats.glm import fit_negative_binomial
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, register
+from svgenes.methods.gaussian_process._count_process import LEAST_DISPERSION, fit_count_process, null_bound
 from svgenes.methods.gaussian_process._scales import MAX_SPOTS, Scales, at_best, centred, sites_of, status_of
 
 

@@ -9,16 +9,16 @@ from scipy import sparse
 
 from svgenes._space.graphs import edge_lengths
 from svgenes._space.kernels import length_grid
-from svgenes._space.ordered_neighbors import earlier_neighbors
 from svgenes._space.sites import Sites
 from svgenes._stats.centred import Centred
 from svgenes._stats.kernel_tests import LikelihoodRatioNull, probes
 from svgenes._stats.quadratic import GraphForm, Null
 from svgenes._stats.search import RatioGrid, grid_maximum, value_at
-from svgenes._stats.vecchia import log_likelihood_ratios
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, register
+from svgenes.methods.gaussian_process._ordered_neighbors import earlier_neighbors
 from svgenes.methods.gaussian_process._scales import centred, credible, design_of, sites_of, status_of
+from svgenes.methods.gaussian_process._vecchia import log_likelihood_ratios
 
 
 @dataclass(frozen=True)

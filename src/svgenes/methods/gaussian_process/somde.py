@@ -8,11 +8,11 @@ import numpy as np
 
 from svgenes._space.kernels import tile_order
 from svgenes._space.sites import Sites
-from svgenes._space.som import self_organising_map
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register
 from svgenes.methods.gaussian_process._naivede import Stabiliser, likelihood_ratio_test
 from svgenes.methods.gaussian_process._scales import MIN_SITES, Scales, sites_of
+from svgenes.methods.gaussian_process._som import self_organising_map
 
 _PUBLISHED_SPOTS_PER_NODE = 20
 _LEAST_DEFAULT_SIDE = 7

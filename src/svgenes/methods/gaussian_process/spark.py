@@ -13,11 +13,11 @@ from svgenes._stats.centred import Centred
 from svgenes._stats.design import Design
 from svgenes._stats.kernel_tests import ScoreTest, WeightedMoments
 from svgenes._stats.multiple import cauchy, simes
-from svgenes._stats.pql import fit_poisson_mixed
 from svgenes._stats.spectrum import Spectrum
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, register
+from svgenes.methods.gaussian_process._pql import fit_poisson_mixed
 from svgenes.methods.gaussian_process._scales import (
     MAX_SPOTS,
     centred,

@@ -9,11 +9,11 @@ from scipy import special
 
 from svgenes._space.sites import Sites
 from svgenes._stats.spectrum import EXACT_SPOTS
-from svgenes._stats.variance_components import Components, Intrinsic
 from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register
 from svgenes.methods.gaussian_process._naivede import Stabiliser
 from svgenes.methods.gaussian_process._scales import MAX_SPOTS, Scales, at_best, credible, sites_of, status_of
+from svgenes.methods.gaussian_process._variance_components import Components, Intrinsic
 
 _LEAST_RANKED_SHARE = 0.1
 _TERMS = ("intrinsic", "environmental", "interactions", "noise")

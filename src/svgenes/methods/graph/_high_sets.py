@@ -5,11 +5,11 @@ from zlib import crc32
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import dense_genes, kernel_arrays
 from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null, Sums
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import ShuffledStatistic, UntestableSectionError
 from svgenes.methods._status import varying

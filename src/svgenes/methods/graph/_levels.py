@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._types import FloatArray, IntArray
 
 _MOST_VALUES = 2000

@@ -8,10 +8,10 @@ import numpy as np
 from scipy import sparse, special
 from scipy.sparse.csgraph import connected_components
 
-from svgenes._stats.min_cut import Network
 from svgenes._stats.tails import log_poisson_tail
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods.graph._levels import Mixture, best_mixture, otsu
+from svgenes.methods.graph._min_cut import Network
 
 _LABEL_COST = 10
 _SMALL_TISSUE = 1000

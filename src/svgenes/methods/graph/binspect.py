@@ -7,11 +7,11 @@ import numpy as np
 
 from svgenes._space.graphs import SLACK, delaunay_graph, edge_lengths, keep_edges, undirected
 from svgenes._stats.centred import Centred
-from svgenes._stats.fisher import symmetric_fisher_test
 from svgenes._stats.quadratic import GraphForm, Sums
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Section, register, status_where
 from svgenes.methods.graph._autocorrelation import Autocorrelation, Neighborhoods
+from svgenes.methods.graph._fisher import symmetric_fisher_test
 from svgenes.methods.graph._levels import best_split
 from svgenes.methods.graph._values import Values, distinct_values, mapped
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from scipy import sparse, special
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.graphs import edge_lengths, knn_graph, row_normalised
 from svgenes._stats.blocks import gene_sums, kernel_arrays
 from svgenes._stats.centred import Centred

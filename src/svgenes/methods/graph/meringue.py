@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.graphs import SLACK, delaunay_graph, edge_lengths, keep_edges, row_normalised
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._stats.centred import Centred

@@ -13,7 +13,6 @@ from svgenes._space.order import distinct_rows, snapped
 from svgenes._space.sites import group_averaging
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
-from svgenes._stats.min_cut import Network
 from svgenes._stats.quadratic import GraphForm, Null
 from svgenes._types import Block, Columns, FloatArray, Graph
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
@@ -21,6 +20,7 @@ from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of, morans_i
 from svgenes.methods.graph._levels import best_mixture
+from svgenes.methods.graph._min_cut import Network
 from svgenes.methods.graph._segments import segment_gene
 
 

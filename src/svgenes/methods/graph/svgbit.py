@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.graphs import knn_graph
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods._status import varying

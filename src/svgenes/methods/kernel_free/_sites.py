@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods import ShuffledStatistic

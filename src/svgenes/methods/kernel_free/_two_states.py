@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._types import FloatArray, IntArray
 
 _LARGEST_LOG_ODDS = 16.0

@@ -11,11 +11,11 @@ from scipy import sparse, special
 
 from svgenes._space.graphs import neighbor_graph
 from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
-from svgenes._stats.ising import HiddenIsing
 from svgenes._stats.quadratic import GraphForm
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods.kernel_free._boost import posterior_columns, shuffled_agreement
+from svgenes.methods.kernel_free._ising import HiddenIsing
 from svgenes.methods.kernel_free._two_states import fit_states
 
 #: The candidates for ln(high mean / low mean).

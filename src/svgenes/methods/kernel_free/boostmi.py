@@ -9,12 +9,12 @@ from scipy import sparse
 from svgenes._space.graphs import keep_edges, knn_graph, neighbor_graph, undirected
 from svgenes._space.lattice import find_array
 from svgenes._stats.blocks import gene_sums, with_values
-from svgenes._stats.ising import log_mean_weight
 from svgenes._stats.quadratic import GraphForm
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register, status_where
 from svgenes.methods.kernel_free._boost import posterior_columns, shuffled_agreement
 from svgenes.methods.kernel_free._high_labels import high_labels
+from svgenes.methods.kernel_free._ising import log_mean_weight
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice, find_lattice
 from svgenes._stats.blocks import gene_sums, with_values
 from svgenes._stats.tails import log_chi2_tail, log_normal_tail

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice, find_lattice
 from svgenes._space.regions import EARLIER_PIXELS, label_regions
 from svgenes._stats.blocks import dense_genes, with_values

@@ -5,13 +5,13 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice, find_lattice
-from svgenes._space.pixels import blurred, outside_of_dilated
 from svgenes._space.regions import EARLIER_PIXELS, label_regions
 from svgenes._stats.blocks import dense_genes
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods.kernel_free._pixels import blurred, outside_of_dilated
 from svgenes.methods.kernel_free._sites import describe_lattice, on_sites, shuffled_on_sites
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.spatial import KDTree
 
-from svgenes._jit import kernel
+from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice, bin_spots, find_array
 from svgenes._stats.blocks import dense_genes
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray

@@ -8,12 +8,12 @@ import numpy as np
 from svgenes._stats.blocks import capped_above, entry_owners, with_values
 from svgenes._stats.centred import Centred
 from svgenes._stats.moderation import moderate_variances
-from svgenes._stats.projection import ProjectionNull
 from svgenes._stats.tails import log_chi2_tail, log_f_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
 from svgenes.methods._status import varying
 from svgenes.methods.kernel_free._image_features import PATCH_SIDE, Network, cut_patches
+from svgenes.methods.kernel_free._projection import ProjectionNull
 
 _LARGEST_Z = 10
 _PATCHES_AT_A_TIME = 64

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from svgenes._model.section import LEAST_GENES_FOR_DEPTH
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 from svgenes.methods import Genes, Section
-from svgenes.methods._section import LEAST_GENES_FOR_DEPTH
 from svgenes.methods.multiscale._noise import Depth
 
 _MAX_CANDIDATES = 2000

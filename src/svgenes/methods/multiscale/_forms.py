@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._space.pyramid import Pairs, Pyramid
-from svgenes._space.pyramid_sums import FlatPyramid, NodeMetric
-from svgenes._space.pyramid_traces import Spots, Traces, level_traces
-from svgenes._stats.residuals import ResidualModel, Residuals, weighted_basis
 from svgenes._types import FloatArray
 from svgenes.methods import Section
 from svgenes.methods.multiscale._noise import Depth, unshrunk, weights_and_variances
-from svgenes.methods.multiscale._null import Null, Statistics
+from svgenes.methods.multiscale._null import NullMoments, Statistics
+from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
+from svgenes.methods.multiscale._pyramid_sums import FlatPyramid, NodeMetric
+from svgenes.methods.multiscale._pyramid_traces import LevelMoments, SpotWeights, level_traces
+from svgenes.methods.multiscale._residuals import ResidualModel, Residuals, weighted_basis
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class UnevenNoise:
     own_pairs: FloatArray
 
     @classmethod
-    def of(cls, null: Null, noise_basis: FloatArray, leverage: FloatArray) -> "UnevenNoise":
+    def of(cls, null: NullMoments, noise_basis: FloatArray, leverage: FloatArray) -> "UnevenNoise":
         own = np.column_stack([np.vecdot(noise_basis @ pairs, noise_basis) for pairs in null.noise_pairs])
         return cls(null.noise_pairs, unshrunk(noise_basis, leverage), own)
 
@@ -34,24 +34,26 @@ class UnevenNoise:
 
 
 @dataclass(frozen=True, eq=False)
-class Forms:
+class DispersionClass:
     """The geometry that one class of genes shares."""
 
     model: ResidualModel
     metric: NodeMetric
-    null: Null
+    null: NullMoments
     uneven: UnevenNoise | None
 
     @classmethod
-    def of(cls, section: Section, pyramid: Pyramid, samples: list[Pairs], depth: Depth, noise_class: int) -> "Forms":
+    def of(
+        cls, section: Section, pyramid: Pyramid, samples: list[Pairs], depth: Depth, noise_class: int
+    ) -> "DispersionClass":
         weights, variance = weights_and_variances(depth, noise_class)
         basis = weighted_basis(variance, depth.covariates)
         noise_basis = basis if basis.shape[1] > 1 else basis[:, :0]
-        levels = _all_traces(section, pyramid, Spots.of(pyramid, variance, basis, noise_basis), samples)
+        levels = _all_traces(section, pyramid, SpotWeights.of(pyramid, variance, basis, noise_basis), samples)
         leverage = variance * np.vecdot(basis, basis)
-        null = Null.of(levels, variance, leverage, variance.sum())
+        null = NullMoments.of(levels, variance, leverage, variance.sum())
         # Times r**2, these sum to the most variance that the finest level could find: it makes a share of it.
-        near = levels[0].company
+        near = levels[0].neighbor_weight
         assert near is not None
         whole = (near / np.maximum(variance, variance.mean() / 20) / (near @ variance)).astype(np.float32)
         factors = [*(level.diagonal for level in levels), whole]
@@ -71,5 +73,5 @@ class Forms:
         return self.null.standardise(forms, residuals.powers, least_variance, whole_variance)
 
 
-def _all_traces(section: Section, pyramid: Pyramid, spots: Spots, samples: list[Pairs]) -> list[Traces]:
+def _all_traces(section: Section, pyramid: Pyramid, spots: SpotWeights, samples: list[Pairs]) -> list[LevelMoments]:
     return section.map(lambda number: level_traces(pyramid, number, spots, samples[number]), range(len(samples)))

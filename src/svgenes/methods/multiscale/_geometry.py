@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from svgenes._space.pyramid import Pairs, Pyramid
-from svgenes._space.pyramid_sums import FlatPyramid
-from svgenes._stats.residuals import POWERS
 from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Section, UntestableSectionError
-from svgenes.methods.multiscale._forms import Forms
+from svgenes.methods.multiscale._forms import DispersionClass
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status
 from svgenes.methods.multiscale._null import Statistics
+from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
+from svgenes.methods.multiscale._pyramid_sums import FlatPyramid
+from svgenes.methods.multiscale._residuals import POWERS
 from svgenes.methods.multiscale._summary import evidence_by_level, summarise, variance_at_no_distance
 
 
@@ -30,12 +30,12 @@ class Grids:
 
 
 @dataclass(frozen=True, eq=False)
-class Geometry:
+class PreparedTest:
     """Everything that scoring a gene needs."""
 
     pyramid: FlatPyramid
     noise: Noise
-    classes: list[Forms]
+    classes: list[DispersionClass]
     lengths: FloatArray
     #: How many levels there are, up to the coarsest that some class keeps.
     n_shown: int
@@ -43,10 +43,12 @@ class Geometry:
     n_reference_genes: int
 
     @classmethod
-    def of(cls, section: Section, grids: Grids, depth: Depth) -> "Geometry":
+    def of(cls, section: Section, grids: Grids, depth: Depth) -> "PreparedTest":
         noise = Noise.of(depth)
         share = replace(section, n_jobs=max(section.n_jobs // noise.n_classes, 1))
-        classes = section.map(partial(Forms.of, share, grids.pyramid, grids.samples, depth), range(noise.n_classes))
+        classes = section.map(
+            partial(DispersionClass.of, share, grids.pyramid, grids.samples, depth), range(noise.n_classes)
+        )
         kept = np.array([forms.null.kept for forms in classes])
         if not kept.any(axis=1).all():
             raise UntestableSectionError("the covariates explain the positions")

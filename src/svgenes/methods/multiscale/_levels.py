@@ -3,9 +3,9 @@
 import numpy as np
 
 from svgenes._space.order import spatial_order
-from svgenes._space.pyramid import Pyramid, build_pyramid, principal_frame, typical_spacing
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods import Section
+from svgenes.methods.multiscale._pyramid import Pyramid, build_pyramid, principal_frame, typical_spacing
 
 _MANY_SPOTS = 50_000
 _MAX_NODES = 2**20

@@ -10,14 +10,14 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from svgenes._space.pyramid import Pairs, Pyramid
-from svgenes._space.pyramid_traces import Spots, Traces, level_traces
-from svgenes._stats.residuals import POWERS, weighted_basis
-from svgenes._threads import stop_if_interrupted
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Section
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status, unshrunk, weights_and_variances
-from svgenes.methods.multiscale._null import Null, Statistics
+from svgenes.methods.multiscale._null import NullMoments, Statistics
+from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
+from svgenes.methods.multiscale._pyramid_traces import LevelMoments, SpotWeights, level_traces
+from svgenes.methods.multiscale._residuals import POWERS, weighted_basis
 from svgenes.methods.multiscale._summary import evidence_by_level, summarise
 
 _RIDGE = 0.01
@@ -34,7 +34,7 @@ class _Class:
     basis: FloatArray
     noise_basis: FloatArray
     leverage: FloatArray
-    nulls: list[Null]
+    nulls: list[NullMoments]
     #: Per level, nodes x types.
     node_weights: list[FloatArray]
     #: Types x levels x spots.
@@ -157,9 +157,9 @@ def _class(
     commonest = proportions[:, np.argsort(-proportions.sum(axis=0))[:_NOISY_TYPES]]
     basis, noise_basis = (weighted_basis(variance, np.c_[types, covariates]) for types in (proportions, commonest))
     leverage = variance * np.vecdot(basis, basis)
-    spots, listed = Spots.of(pyramid, variance, basis, noise_basis), proportions[pyramid.order]
+    spots, listed = SpotWeights.of(pyramid, variance, basis, noise_basis), proportions[pyramid.order]
 
-    def traces(index: int, number: int) -> Traces:
+    def traces(index: int, number: int) -> LevelMoments:
         stop_if_interrupted()
         level, own = pyramid.levels[number], contrasts[number][:, index]
         factors = [np.vecdot(own[nodes].repeat(np.diff(level.starts), axis=0), listed) for nodes in level.corners.T]
@@ -177,7 +177,7 @@ def _class(
         node_weights.append([level.node_weights for level in levels])
         diagonals[index] = [level.diagonal for level in levels]
         own[:] = np.sqrt(sum(np.abs(level.diagonal) / max(level.trace, 1e-9) for level in levels) * len(own))
-        nulls.append(Null.of(levels, own**2 * variance, leverage, own**3 @ variance))
+        nulls.append(NullMoments.of(levels, own**2 * variance, leverage, own**3 @ variance))
     by_level = [np.column_stack(parts) for parts in zip(*node_weights)]
     whole_response = (reach * shares.T) ** 2 @ variance**2
     return _Class(weights, variance, basis, noise_basis, leverage, nulls, by_level, diagonals, reach, whole_response)

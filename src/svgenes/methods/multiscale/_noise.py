@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._stats.residuals import dispersions
 from svgenes._types import Array, Block, BoolArray, FloatArray, IntArray
 from svgenes.methods import status_where
+from svgenes.methods.multiscale._residuals import dispersions
 
 #: The values of c, in a variance of mean * (1 + c * size), that genes share.
 DISPERSIONS = np.array([0.03, 0.3, 1.5, 8.0])

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from svgenes._space.pyramid_traces import Traces
 from svgenes._types import BoolArray, FloatArray
+from svgenes.methods.multiscale._pyramid_traces import LevelMoments
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +31,16 @@ class Statistics:
 
 
 @dataclass(frozen=True, eq=False)
-class Null:
+class NullMoments:
     """The null distribution of each level's form, up to a gene's own sums of powers."""
 
     kept: BoolArray
-    leak: FloatArray
+    null_mean_factor: FloatArray
     pairs: FloatArray
     triangles: FloatArray
     cubes: FloatArray
     response: FloatArray
-    #: Levels x W x W; see ``Traces.noise_pairs``.
+    #: Levels x W x W; see ``LevelMoments.noise_pairs``.
     noise_pairs: FloatArray
     #: The sums of v, v (1 - h) and v**2, and of what third powers are in proportion to.
     total: float
@@ -49,9 +49,11 @@ class Null:
     third_total: float
 
     @classmethod
-    def of(cls, levels: Sequence[Traces], variance: FloatArray, leverage: FloatArray, third_total: float) -> "Null":
+    def of(
+        cls, levels: Sequence[LevelMoments], variance: FloatArray, leverage: FloatArray, third_total: float
+    ) -> "NullMoments":
         total, squares = variance.sum(), float(variance @ variance)
-        names = ("leak", "pairs", "triangles", "cubes", "response", "noise_pairs")
+        names = ("null_mean_factor", "pairs", "triangles", "cubes", "response", "noise_pairs")
         stacked = {name: np.array([getattr(level, name) for level in levels]) for name in names}
         kept = _useful(levels, total**2 / squares)
         free_total = total - variance @ leverage
@@ -67,11 +69,11 @@ class Null:
         third += 4 * self.cubes * np.maximum(m3**2 - m6, 0) / self.third_total**2
         deviation = np.sqrt(np.where(self.kept & (variance > 0), np.maximum(variance, least_variance), np.nan))
         error = deviation / self.response
-        z = (forms - self.leak * m2 / self.free_total) / deviation
+        z = (forms - self.null_mean_factor * m2 / self.free_total) / deviation
         return Statistics(z, third / (variance * np.sqrt(variance)), error, error / whole_variance[:, None])
 
 
-def _useful(levels: Sequence[Traces], n_effective: float) -> BoolArray:
+def _useful(levels: Sequence[LevelMoments], n_effective: float) -> BoolArray:
     """Keep a level if enough spots carry it, and it is really coarser than the last one kept."""
     is_defined = np.array([level.pairs > 0 and level.response > 0 for level in levels])
     kept, last_rank = np.zeros(len(levels), bool), np.inf

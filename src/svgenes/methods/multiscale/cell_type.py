@@ -8,15 +8,15 @@ import numpy as np
 
 from svgenes._stats.blocks import gene_sums
 from svgenes._stats.multiple import simes
-from svgenes._stats.residuals import weighted_basis
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register
 from svgenes.methods._base import OK
 from svgenes.methods.multiscale._depth import estimate_depth
-from svgenes.methods.multiscale._geometry import Geometry, Grids
+from svgenes.methods.multiscale._geometry import Grids, PreparedTest
 from svgenes.methods.multiscale._levels import frame_and_order, lay_pyramid
 from svgenes.methods.multiscale._mixtures import Mixtures
 from svgenes.methods.multiscale._noise import Depth
+from svgenes.methods.multiscale._residuals import weighted_basis
 
 _MIN_SPOTS = 20
 _TOO_RARE = f"cell type fills fewer than {_MIN_SPOTS} spots"
@@ -28,7 +28,7 @@ class _Labelled:
     """Single cells: the overall test on each tested type's own cells."""
 
     cells: list[IntArray]
-    geometries: list[Geometry]
+    geometries: list[PreparedTest]
 
     def columns(self, block: Block) -> Columns:
         by_cell = block.tocsr()
@@ -144,14 +144,14 @@ class MultiscaleCellType(Method):
             raise UntestableSectionError("no cell type's positions allow a test")
         return _Types(tests, covered, status, _Fit.of(proportions, survey))
 
-    def _geometry(self, section: Section, depth: Depth, cells: IntArray) -> Geometry | None:
+    def _geometry(self, section: Section, depth: Depth, cells: IntArray) -> PreparedTest | None:
         coords, own_depth = section.coords[cells], depth.at(cells)
         n_covariates = 0 if own_depth.covariates is None else own_depth.covariates.shape[1]
         if not np.ptp(coords, axis=0).any() or len(cells) <= 2 * (n_covariates + 1):
             return None
         own = replace(section, coords=coords, depth=section.depth[cells], n_detected=section.n_detected[cells])
         with suppress(UntestableSectionError):
-            return Geometry.of(own, Grids.of(own, lay_pyramid(own, self.finest_scale)), own_depth)
+            return PreparedTest.of(own, Grids.of(own, lay_pyramid(own, self.finest_scale)), own_depth)
         return None
 
     def score(self, state: _Types, block: Block) -> Columns:

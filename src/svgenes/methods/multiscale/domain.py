@@ -8,13 +8,13 @@ from scipy import sparse
 
 from svgenes._stats.blocks import with_values
 from svgenes._stats.multiple import simes
-from svgenes._stats.residuals import ResidualModel, weighted_basis
 from svgenes._stats.tails import log_skewed_tail
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register, status_where
 from svgenes.methods.multiscale._depth import estimate_depth, label_sums
 from svgenes.methods.multiscale._levels import frame_and_order
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status, unshrunk, weights_and_variances
+from svgenes.methods.multiscale._residuals import ResidualModel, weighted_basis
 
 _MIN_SPOTS = 3
 _PSEUDOCOUNT = 0.5

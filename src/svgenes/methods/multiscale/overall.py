@@ -10,7 +10,7 @@ import numpy as np
 from svgenes._types import Array, Block, Columns
 from svgenes.methods import Genes, Info, Method, Section, register
 from svgenes.methods.multiscale._depth import estimate_depth
-from svgenes.methods.multiscale._geometry import Geometry, Grids
+from svgenes.methods.multiscale._geometry import Grids, PreparedTest
 from svgenes.methods.multiscale._levels import frame_and_order, lay_pyramid
 from svgenes.methods.multiscale._noise import Depth
 
@@ -68,12 +68,12 @@ class Multiscale(Method):
         ]
         return tuple(section.map(call, side_by_side))
 
-    def prepare(self, section: Section, survey: tuple[Grids, Depth]) -> Geometry:
-        return Geometry.of(section, *survey)
+    def prepare(self, section: Section, survey: tuple[Grids, Depth]) -> PreparedTest:
+        return PreparedTest.of(section, *survey)
 
-    def score(self, state: Geometry, block: Block) -> Columns:
+    def score(self, state: PreparedTest, block: Block) -> Columns:
         return state.columns(block)
 
-    def describe(self, state: Geometry) -> dict[str, str | float | Array]:
+    def describe(self, state: PreparedTest) -> dict[str, str | float | Array]:
         lengths = {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
         return {"size_factor": state.noise.size, "n_reference_genes": state.n_reference_genes, **lengths}

@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_limits
 
 from svgenes._space.gaps import close_gaps
 from svgenes._space.order import snapped
-from svgenes._space.summaries import thinned
+from svgenes._space.representatives import thinned
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods import Section, UntestableSectionError
 

@@ -6,10 +6,10 @@ from typing import ClassVar, Literal
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
+from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import dense_genes, gene_sums
 from svgenes._stats.centred import Centred
 from svgenes._stats.tails import log_normal_tail, log_skewed_tail
-from svgenes._threads import stop_if_interrupted
 from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._rescoring import by_rescoring

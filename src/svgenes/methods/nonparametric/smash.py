@@ -8,7 +8,6 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from svgenes._space.all_pairs import MOST_EXACT_SPOTS, KernelBank, kernel_bank
 from svgenes._space.gaps import close_gaps
 from svgenes._space.kernels import COSINE, GAUSSIAN, Kernel
 from svgenes._space.order import distinct_rows
@@ -21,6 +20,7 @@ from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Genes, Info, Method, Section, register
 from svgenes.methods._status import varying
+from svgenes.methods.nonparametric._all_pairs import MOST_EXACT_SPOTS, KernelBank, kernel_bank
 from svgenes.methods.nonparametric.sparkx import Features, SparkX
 
 _N_LENGTHS = 10

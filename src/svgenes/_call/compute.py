@@ -1,0 +1,93 @@
+"""One run of one method, from the user's object to tables, without writing anything."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from svgenes import __version__
+from svgenes._call.fingerprint import fingerprint
+from svgenes._call.request import Request
+from svgenes._engine.run import Outcome, run_method
+from svgenes._engine.tables import build_tables
+from svgenes._read.layout import read_layout
+from svgenes._read.selection import Data, Selection
+from svgenes._read.study import Inputs, read_study
+from svgenes._results.store import Run
+from svgenes._runtime.progress import with_progress
+
+logger = logging.getLogger("svgenes")
+
+
+def compute_run(data: Data, request: Request, *, seed: int, n_jobs: int) -> Run:
+    """Read the data and run the method."""
+    layout = read_layout(data, request.selection)
+    request.check_size(layout)
+
+    def work(advance: Callable[[float], None]) -> Run:
+        return run_on_study(read_study(layout, request.needs, seed=seed, n_jobs=n_jobs), request, advance)
+
+    return with_progress(work, label=request.method.info.key, total=1)
+
+
+def run_on_study(study: Inputs, request: Request, advance: Callable[[float], None]) -> Run:
+    """Run the method on data that is already read."""
+    method, info = request.method, request.method.info
+    builds_graph = info.graph and "connectivity_key" not in study.choices
+    if builds_graph:
+        logger.info("%s builds its own published graph.", info.key)
+    outcomes = run_method(method, study.pieces, study.roles, request.permutations, advance)
+    for outcome in outcomes:
+        if outcome.skipped:
+            labels = (outcome.piece.library, outcome.piece.group)
+            logger.warning("Skipped %s: %s.", " / ".join(filter(None, labels)), outcome.skipped)
+
+    tables = build_tables(outcomes, study.genes, study.layout.groups, study.roles.control, request.rule)
+    params = {
+        "function": "detect",
+        "version": __version__,
+        "method": info.key,
+        "method_name": info.name,
+        "category": request.question,
+        "effect": info.effect,
+        "options": method.options,
+        "n_perms": request.permutations,
+        "rng": study.pieces[0].section.seed,
+        "fingerprint": fingerprint(study),
+        "graph": "published" if builds_graph else study.choices.get("connectivity_key"),
+        **asdict(request.rule),
+        **recorded_selection(request.selection),
+        **study.choices,
+    }
+    return Run(params, tables | _descriptions(outcomes, study))
+
+
+def recorded_selection(selection: Selection) -> dict[str, Any]:
+    """The data arguments as they are stored; a mask that was an array is only noted."""
+    recorded = {field.name: getattr(selection, field.name) for field in fields(selection)}
+    masks = {name: "<array>" for name in ("mask_var", "mask_obs") if not isinstance(recorded[name], str | None)}
+    return recorded | masks | {"covariates": selection.covariate_names, "pooled": selection.library_key is False}
+
+
+def _descriptions(outcomes: Sequence[Outcome], study: Inputs) -> dict[str, pd.DataFrame]:
+    """The tables ``sections``, with a row per piece, and ``spots``, if the method describes them."""
+    rows, per_spot = [], {}
+    for outcome in outcomes:
+        piece = outcome.piece
+        row = {"library": piece.library, "group": piece.group, "n_spots": piece.section.n_spots}
+        row["status"] = outcome.skipped or "ok"
+        for name, value in outcome.description.items():
+            if np.ndim(value):
+                if name not in per_spot:
+                    per_spot[name] = np.full(study.layout.table.n_obs, np.nan, np.float32)
+                per_spot[name][piece.section.rows] = value
+            else:
+                row[name] = value
+        rows.append({name: value for name, value in row.items() if value is not None})
+    sections = pd.DataFrame(rows)
+    text = sections.columns.difference(sections.select_dtypes(["number", "bool"]).columns)
+    tables = {"sections": sections.astype(dict.fromkeys(text, "category"))}
+    return tables | ({"spots": pd.DataFrame(per_spot, index=study.layout.table.obs_names)} if per_spot else {})

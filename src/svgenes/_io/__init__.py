@@ -1,1 +1,0 @@
-"""The only code that reads AnnData, SpatialData or Dask input, or knows the stored layout."""

@@ -1,0 +1,116 @@
+"""Reading a Dask array stripe by stripe. Only those who hold such an array import this."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextvars import copy_context
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import dask
+import numpy as np
+from scipy import sparse
+
+from svgenes._matrix.storage import Storage, stripe_size
+from svgenes._matrix.stripe import Stripe, cuts, dense_stripe, float_type, sparse_stripe
+from svgenes._runtime.cluster import active_client, large_graphs_allowed, result_of, send_once
+from svgenes._runtime.scratch import ScratchFolder, written
+from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._types import FloatArray, IntArray
+
+Result = TypeVar("Result")
+
+# Bounds a stripe where the chunks that were sampled are emptier than the rest.
+_LEAST_DENSITY = 1 / 64
+
+
+class Lazy(Storage):
+    """``node`` is a Dask array; a stripe is a run of whole rows, or columns, of its chunks."""
+
+    def map(self, function: Callable[[Stripe], Result], n_jobs: int) -> Iterator[Result]:
+        # One graph for all stripes, so that what the chunks have in common (a normalisation, say) is computed once.
+        # Its results wait in files, as together they need not fit in memory.
+        folder = ScratchFolder()
+        try:
+            task = partial(_run_stripe, function, self.by_gene, folder.path)
+            if (client := active_client()) is None:
+                context = copy_context()
+                local = self._tasks(lambda *arguments: context.copy().run(task, *arguments))
+                paths = dask.compute(*local, scheduler="threads", num_workers=n_jobs)
+            else:
+                shared = send_once(client, task)
+                with large_graphs_allowed():
+                    futures = client.compute(self._tasks(shared))
+                try:
+                    paths = [result_of(future) for future in futures]
+                finally:
+                    for future in (*futures, shared):
+                        future.release()
+            for path in paths:
+                yield pickle.loads(path.read_bytes())
+        finally:
+            folder.remove()
+
+    def _tasks(self, task: Any) -> list[Any]:
+        chunks = self.node.to_delayed()
+        chunks = chunks.T if self.by_gene else chunks
+        edges = np.searchsorted(np.cumsum([0, *self.node.chunks[self.by_gene]]), self.bounds)
+        return [
+            dask.delayed(_call)(task, int(first), chunks[start:end].tolist())
+            for first, start, end in zip(self.bounds, edges, edges[1:])
+        ]
+
+
+def lazy_storage(array: Any) -> Lazy:
+    """Cut along the axis that gives the smaller stripes."""
+    shape = (int(array.shape[0]), int(array.shape[1]))
+    by_gene = bool(max(array.chunks[1]) * shape[0] < max(array.chunks[0]) * shape[1])
+    edges = np.cumsum([0, *array.chunks[by_gene]])
+    width, size = shape[not by_gene], stripe_size(shape, by_gene, on_disk=True)
+    if sparse.issparse(array._meta) and shape[0] * shape[1] > size:
+        size = int(size / _density(array))
+    return Lazy(array, shape, by_gene, np.unique(edges[cuts(edges * width, size)]), on_disk=True)
+
+
+def lazy_columns(array: Any, genes: IntArray) -> FloatArray:
+    """Spots x the genes at these ascending positions."""
+    return array[:, genes].map_blocks(_dense, meta=np.empty((0, 0)), dtype=float).compute()
+
+
+def _density(array: Any) -> float:
+    """The largest share of stored values in three chunks from different parts of the array."""
+    places = {tuple(count * sixths // 6 for count in array.numblocks) for sixths in (1, 3, 5)}
+    shares = dask.compute(*(dask.delayed(_share_stored)(array.blocks[place]) for place in places))
+    return max(*shares, _LEAST_DENSITY)
+
+
+def _share_stored(chunk: Any) -> float:
+    return chunk.size / max(chunk.shape[0] * chunk.shape[1], 1)  # The size of a sparse matrix leaves out its zeros.
+
+
+def _dense(chunk: Any) -> FloatArray:
+    return np.asarray(chunk.toarray() if sparse.issparse(chunk) else chunk, float)
+
+
+def _call(task: Callable[..., Path], first: int, chunks: list[list[Any]]) -> Path:
+    return task(first, chunks)
+
+
+def _run_stripe(
+    function: Callable[[Stripe], object], by_gene: bool, folder: Path, first: int, chunks: list[list[Any]]
+) -> Path:
+    stop_if_interrupted()
+    path = folder / str(first)
+    result = function(_joined([[chunk.T if by_gene else chunk for chunk in row] for row in chunks], by_gene, first))
+    with written(path) as file:
+        pickle.dump(result, file)
+    return path
+
+
+def _joined(chunks: list[list[Any]], by_gene: bool, first: int) -> Stripe:
+    if not any(sparse.issparse(chunk) for row in chunks for chunk in row):
+        return dense_stripe(by_gene, first, np.ascontiguousarray(np.block(chunks)))
+    # As floats, because entries that are listed twice get added up, which could overflow a small integer.
+    blocks = [[sparse.csr_array(chunk, dtype=float_type(chunk.dtype)) for chunk in row] for row in chunks]
+    lines = sparse.vstack([sparse.hstack(row, "csr") if len(row) > 1 else row[0] for row in blocks], "csr")
+    return sparse_stripe(by_gene, first, lines.shape[1], lines.indptr, lines.indices, lines.data)

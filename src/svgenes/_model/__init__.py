@@ -1,0 +1,1 @@
+"""Plain records that the layers above share."""

@@ -1,0 +1,115 @@
+"""What a method is given: one section's spots, and its genes block by block."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+
+from svgenes._runtime.threads import thread_map
+from svgenes._stats.blocks import with_values
+from svgenes._types import Array, Block, BoolArray, FloatArray, Graph, IntArray
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+DepthSource = Literal["auto", "total", "column", "none"]
+
+#: With fewer genes, a spot's total is those genes and not its depth, and an empty spot is part of their pattern.
+LEAST_GENES_FOR_DEPTH = 10
+
+
+class UntestableSectionError(ValueError):
+    """This section's layout or labels allow no test. Among several sections it is skipped, with this reason."""
+
+
+@dataclass(frozen=True, eq=False)
+class Histology:
+    """The tissue image under a section."""
+
+    #: Rows x columns x (red, green, blue), from 0 to 1.
+    pixels: FloatArray
+    #: Each spot's (row, column) in ``pixels``; it may lie outside.
+    positions: FloatArray
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Section:
+    """The spots of one section, ordered along a space-filling curve. Every array is in that order.
+
+    Masked and unlabelled spots are already left out, and so are spots without depth unless ``size_factors=None``.
+    """
+
+    #: Spots x 2 or 3 axes, in the user's unit, starting at 0. Positions may repeat or lie on a line.
+    coords: FloatArray
+    #: Whether the matrix holds non-negative whole numbers.
+    is_counts: bool
+    #: What to divide counts by: positive, on the scale of the spots' totals. Constant if the source is "none" or the
+    #: values are not counts.
+    depth: FloatArray
+    #: The ``size_factors`` argument. Under "auto" ``depth`` holds the totals, and a method may use its own instead.
+    depth_source: DepthSource = "auto"
+    #: The number of genes with a non-zero value in each spot.
+    n_detected: IntArray
+    #: The number of genes in the table, tested or not.
+    n_genes: int
+    #: Each spot's row in the user's table.
+    rows: IntArray
+    #: Centred, orthogonal columns of unit variance that span the covariates, without an intercept.
+    covariates: FloatArray | None = None
+    #: The user's graph, if the method should use it in place of its published one.
+    graph: Graph | None = None
+    #: Spots x (array_row, array_col), where the table has them.
+    array_positions: IntArray | None = None
+    #: The cell types or domains that occur in this section, in the order of the user's categories.
+    groups: tuple[str, ...] = ()
+    #: Spots x groups, rows summing to one (labels give zeros and ones). Set for cell-type methods.
+    proportions: FloatArray | None = None
+    #: Each spot's index into ``groups``. Set for domain methods.
+    domains: IntArray | None = None
+    #: For each of the method's options that ends in ``_key`` and is set, what it names, as spots x columns.
+    inputs: Mapping[str, Array] = field(default_factory=dict)
+    #: Set if the method's ``needs_histology`` is true.
+    histology: Histology | None = None
+    #: Seeds all randomness. Draw in ``survey`` or ``prepare``, so that a gene's result does not depend on its block.
+    seed: int = 0
+    n_jobs: int = 1
+
+    @property
+    def n_spots(self) -> int:
+        """The number of spots."""
+        return len(self.coords)
+
+    @cached_property
+    def _median_depth(self) -> float:
+        return float(np.median(self.depth))
+
+    def normalised(self, block: Block, *, total: float | None = None, log: bool = True) -> Block:
+        """Scale counts to ``total`` per spot (default: the median depth) and take ln(1 + x). Keep other values."""
+        if not self.is_counts:
+            return block
+        scaled = block.data * (total or self._median_depth) / self.depth[block.indices]
+        return with_values(block, np.log1p(scaled, out=scaled) if log else scaled)
+
+    def raw(self, block: Block) -> Block:
+        """For a method that reads raw counts: the block as it is, or divided by depth if the user names a source."""
+        return block if self.depth_source == "auto" else self.normalised(block, log=False)
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Spread independent pieces of ``survey`` or ``prepare`` over the run's threads. Not for ``score``."""
+        return list(thread_map(function, items, self.n_jobs))
+
+
+class Genes(Protocol):
+    """A section's whole matrix, whatever ``mask_var`` says, less control probes and genes that are all zero."""
+
+    @property
+    def n_nonzero(self) -> IntArray:
+        """Per gene, the number of spots with a non-zero value."""
+
+    def map(self, function: Callable[[Block], Result], where: BoolArray | None = None) -> Iterator[Result]:
+        """Apply ``function`` in parallel to consecutive blocks of the genes ``where`` is true; yield in order."""
+
+    def totals(self, where: BoolArray) -> FloatArray:
+        """Each spot's sum over the genes ``where`` is true."""

@@ -1,1 +1,0 @@
-"""Patterns across many genes, on plain arrays: spatial domains and gene modules."""

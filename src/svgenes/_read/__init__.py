@@ -1,0 +1,1 @@
+"""From an AnnData or a SpatialData to plain arrays."""

@@ -1,0 +1,1 @@
+"""The only writer, and the only code that knows the stored layout."""

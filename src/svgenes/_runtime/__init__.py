@@ -1,0 +1,1 @@
+"""Where work runs: threads, Dask, compiling, progress and scratch files."""

@@ -1,0 +1,1 @@
+"""Files and vendor folders, read into an AnnData."""

@@ -1,0 +1,33 @@
+"""A self-organising map of the spots' positions."""
+
+import numpy as np
+from scipy import fft
+from scipy.spatial import KDTree
+
+from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._space.order import lower_corner, snapped
+from svgenes._types import FloatArray, IntArray
+
+
+def self_organising_map(coords: FloatArray, side: int, n_epochs: int = 10) -> tuple[FloatArray, IntArray]:
+    """Train a square lattice of nodes on 2D positions, in batch epochs from an even grid.
+
+    Returns the positions of the nodes that hold a spot, and each spot's node.
+    """
+    points = snapped(coords)
+    axes = (np.linspace(0, extent, side) for extent in points.max(axis=0))
+    nodes = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, 2)
+    # Padded to twice the side, so that the convolution does not wrap around.
+    steps = np.minimum(np.arange(2 * side), np.arange(2 * side, 0, -1))
+    apart, padded = np.hypot.outer(steps, steps), (2 * side, 2 * side)
+    for radius in np.linspace(side / 2, 1, n_epochs):
+        stop_if_interrupted()
+        nearest = KDTree(nodes).query(points)[1]
+        sums = np.reshape([np.bincount(nearest, axis, side**2) for axis in (None, *points.T)], (3, side, side))
+        stencil = np.exp(-2 * (apart / radius) ** 2) * (apart <= radius + 1e-9)
+        pulled = fft.irfft2(fft.rfft2(sums, padded) * fft.rfft2(stencil), padded)[:, :side, :side].reshape(3, -1)
+        moved = pulled[0] > 1e-3
+        nodes[moved] = np.round(pulled[1:, moved] / pulled[0, moved]).T
+    occupied, node = np.unique(KDTree(nodes).query(points)[1], return_inverse=True)
+    corner = lower_corner(coords)
+    return corner + nodes[occupied] * (coords - corner).max() / points.max(), node

@@ -1,0 +1,136 @@
+"""Minimum cuts of an undirected graph, and labellings by a series of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from svgenes._runtime.jit import kernel
+from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._stats.blocks import entry_owners
+from svgenes._types import BoolArray, Graph, IntArray
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A symmetric graph as arcs, ordered by their tails."""
+
+    starts: IntArray
+    tails: IntArray
+    heads: IntArray
+    #: The arc that runs the other way.
+    reverse: IntArray
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Network":
+        """Take the edges of a symmetric graph, without their weights."""
+        graph = graph.sorted_indices()
+        tails = entry_owners(graph, np.uint32)
+        reverse = np.argsort(graph.indices, kind="stable").astype(np.uint32)
+        return cls(graph.indptr.astype(np.uint32), tails, graph.indices.astype(np.uint32), reverse)
+
+    def best_set(self, gains: IntArray, capacities: IntArray) -> BoolArray:
+        """The largest set of nodes that maximises its total gain less the capacity of the arcs that leave it."""
+        stop_if_interrupted()
+        return _push_relabel(self.starts, self.heads, self.reverse, gains.astype(np.int64), capacities.astype(np.int64))
+
+    def expand_labels(self, costs: IntArray, boundary: IntArray, label_cost: int) -> IntArray:
+        """Boykov, Veksler and Zabih's alpha-expansion from all zeros; exact for two labels without a label cost.
+
+        It lowers the sum of ``costs`` (labels x nodes), ``boundary`` (labels x labels, a metric) over the edges, and
+        ``label_cost`` for each label in use.
+        """
+        n_labels, n_nodes = costs.shape
+        labels, nodes = np.zeros(n_nodes, np.intp), np.arange(n_nodes)
+        energy, unchanged = costs[0].sum() + label_cost, 1
+        for label in np.arange(1, 5 * n_labels) % n_labels:
+            gains, capacities = _expansion(self.starts, self.heads, labels, label, costs, boundary)
+            moved = np.where(self.best_set(gains, capacities), label, labels)
+            found = costs[moved, nodes].sum() + boundary[moved[self.tails], moved[self.heads]].sum() // 2
+            found += label_cost * np.count_nonzero(np.bincount(moved))
+            unchanged += 1
+            if found < energy:
+                labels, energy, unchanged = moved, found, 1
+            if unchanged == n_labels or n_labels == 2:
+                break
+        return labels
+
+
+@kernel
+def _expansion(
+    starts: IntArray, heads: IntArray, labels: IntArray, label: int, costs: IntArray, boundary: IntArray
+) -> tuple[IntArray, IntArray]:
+    """Twice the gains and capacities of the cut that decides which nodes take ``label``."""
+    gains, capacities = np.empty(len(labels), np.int64), np.empty(len(heads), np.int64)
+    for node in range(len(labels)):
+        own = labels[node]
+        gain = 2 * (costs[own, node] - costs[label, node])
+        for arc in range(starts[node], starts[node + 1]):
+            other = labels[heads[arc]]
+            gain += boundary[own, other] + boundary[own, label] - boundary[label, other]
+            capacities[arc] = boundary[own, label] + boundary[label, other] - boundary[own, other]
+        gains[node] = gain
+    return gains, capacities
+
+
+@kernel
+def _push_relabel(starts: IntArray, heads: IntArray, reverse: IntArray, excess: IntArray, room: IntArray) -> BoolArray:
+    """Push positive excess towards negative, in Goldberg and Tarjan's way; return the nodes that cannot reach any."""
+    n_nodes = len(excess)
+    height, queue = np.empty(n_nodes, np.int64), np.empty(n_nodes, np.int64)
+    while True:
+        # Each round starts from the true distances to a deficit.
+        size = 0
+        for node in range(n_nodes):
+            height[node] = n_nodes
+            if excess[node] < 0:
+                height[node], queue[size] = 0, node
+                size += 1
+        front = 0
+        while front < size:
+            node = queue[front]
+            front += 1
+            for arc in range(starts[node], starts[node + 1]):
+                other = heads[arc]
+                if height[other] == n_nodes and room[reverse[arc]] > 0:
+                    height[other], queue[size] = height[node] + 1, other
+                    size += 1
+        # Farthest first, so that excess gathers on its way down.
+        waiting = 0
+        for place in range(size):
+            if excess[queue[place]] > 0:
+                queue[waiting] = queue[place]
+                waiting += 1
+        if waiting == 0:
+            break
+        for place in range(waiting // 2):
+            queue[place], queue[waiting - 1 - place] = queue[waiting - 1 - place], queue[place]
+
+        front, back, relabels_left = 0, waiting % n_nodes, size // 2 + 1
+        while waiting > 0 and relabels_left > 0:
+            node = queue[front]
+            front, waiting = front + 1 if front + 1 < n_nodes else 0, waiting - 1
+            while excess[node] > 0 and height[node] < n_nodes:
+                lowest = n_nodes
+                for arc in range(starts[node], starts[node + 1]):
+                    other = heads[arc]
+                    if room[arc] > 0:
+                        if height[other] >= height[node]:
+                            lowest = min(lowest, height[other] + 1)
+                            continue
+                        flow = min(excess[node], room[arc])
+                        if excess[other] <= 0 and excess[other] + flow > 0:
+                            queue[back] = other
+                            back, waiting = back + 1 if back + 1 < n_nodes else 0, waiting + 1
+                        room[arc] -= flow
+                        room[reverse[arc]] += flow
+                        excess[other] += flow
+                        excess[node] -= flow
+                        if excess[node] == 0:
+                            break
+                if excess[node] > 0:
+                    height[node] = lowest
+                    relabels_left -= 1
+    cut_off = np.empty(n_nodes, np.bool_)
+    for node in range(n_nodes):
+        cut_off[node] = height[node] == n_nodes
+    return cut_off
