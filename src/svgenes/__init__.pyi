@@ -1,4 +1,4 @@
-from . import benchmark, datasets, get, methods, pl, tl
+from . import benchmark, datasets, get, io, methods, pl, tl
 
 __version__: str
-__all__ = ["benchmark", "datasets", "get", "methods", "pl", "tl"]
+__all__ = ["benchmark", "datasets", "get", "io", "methods", "pl", "tl"]

@@ -1,9 +1,14 @@
 from ._agreement import agreement as agreement
 from ._benchmark import benchmark as benchmark
+from ._domain_evidence import domain_evidence as domain_evidence
 from ._domains import domains as domains
+from ._fit import fit as fit
 from ._genes import genes as genes
 from ._modules import modules as modules
+from ._profile import profile as profile
 from ._qq import qq as qq
+from ._report import report as report
 from ._scales import scales as scales
 from ._sections import sections as sections
+from ._spillover import spillover as spillover
 from ._volcano import volcano as volcano

@@ -2,8 +2,13 @@ from ._boundary_genes import boundary_genes as boundary_genes
 from ._compare import compare as compare
 from ._consensus import consensus as consensus
 from ._detect import detect as detect
+from ._distance import distance as distance
 from ._domain_markers import domain_markers as domain_markers
 from ._domains import domains as domains
 from ._export_markers import export_markers as export_markers
+from ._gradients import gradients as gradients
+from ._learn_axis import learn_axis as learn_axis
+from ._locate import locate as locate
 from ._modules import modules as modules
 from ._negative_control import negative_control as negative_control
+from ._transfer import transfer as transfer
