@@ -1,7 +1,7 @@
 import numba
 import numpy as np
 
-from svgenes import _lanes as lanes
+from svgenes.methods.kernel_free import _lanes as lanes
 
 
 @numba.njit  # noqa: TID251  # Not cached, so that it follows a change in the lanes.

@@ -25,7 +25,7 @@ class SharedSource:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class SectionData:
     """What a method runs on alone: a section, or with ``within`` one label's part of it."""
 
     section: Section

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from svgenes import _lanes as lanes
 from svgenes._runtime.intrinsics import prefetch
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import FloatArray, Graph, IntArray
+from svgenes.methods.kernel_free import _lanes as lanes
 
 _MOST_SWEEPS = 20
 #: Sweeps stop once no sum of squared means moves by this share of the sites, nor by a whole site.
