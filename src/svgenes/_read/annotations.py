@@ -23,6 +23,12 @@ class Labels:
     #: Indices into ``names``; -1 where a spot has none.
     codes: IntArray
     names: tuple[str, ...]
+    #: The column of ``obs`` that holds them, or that will once the run is stored.
+    key: str = ""
+
+    def as_column(self) -> pd.Categorical:
+        """The labels as ``obs`` keeps them."""
+        return pd.Categorical.from_codes(self.codes, list(self.names))
 
 
 def column(table: AnnData, name: str, argument: str, axis: Literal["obs", "var"] = "obs") -> pd.Series:
@@ -74,7 +80,7 @@ def read_labels(table: AnnData, name: str, argument: str) -> Labels:
     if not used.any():
         raise ValueError(f"{argument}={name!r} labels no spot.")
     renumbered = np.r_[np.cumsum(used) - 1, -1].astype(np.int32)
-    return Labels(renumbered[labels.codes], tuple(str(label) for label in labels.categories[used]))
+    return Labels(renumbered[labels.codes], tuple(str(label) for label in labels.categories[used]), name)
 
 
 def indicators(labels: Labels, argument: str) -> FloatArray:

@@ -1,6 +1,7 @@
 """Which spots are analysed together, and what is known of them apart from their genes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -41,6 +42,12 @@ class Spots:
     proportions: FloatArray | None
     #: The cell types, the domains or the ``within`` labels.
     groups: tuple[str, ...]
+    #: The unit of ``coords``, to follow a number: "µm", "pixels", or "coordinate units" where the object does not say.
+    unit: str = "coordinate units"
+    #: What was inferred and what was left out, as short phrases for the one line that users see.
+    notes: tuple[str, ...] = ()
+    #: By argument, the labels that no column holds yet: those of polygons, and of separate pieces of tissue.
+    drawn: Mapping[str, Labels] = field(default_factory=dict)
 
     @cached_property
     def parts(self) -> list[SectionRows]:
