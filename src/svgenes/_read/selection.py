@@ -7,11 +7,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from anndata import AnnData
+    from pandas import DataFrame
     from spatialdata import SpatialData
 
 Data: TypeAlias = "AnnData | SpatialData"
 Mask: TypeAlias = "str | ArrayLike | None"
+ValueKind: TypeAlias = Literal["auto", "counts", "intensities", "detections", "log", "residuals"]
+FeatureKey: TypeAlias = "str | PathLike[str] | Sequence[str] | Mapping[str, Sequence[str]] | DataFrame | None"
 LibraryKey: TypeAlias = str | Literal[False] | None
 
 
@@ -20,6 +25,8 @@ class Selection:
     """See :func:`svgenes.tl.detect` for each field."""
 
     layer: str | None = None
+    values: ValueKind = "auto"
+    features: FeatureKey = None
     spatial_key: str = "spatial"
     table_key: str | None = None
     coordinate_system: str | None = None
@@ -29,6 +36,7 @@ class Selection:
     covariates: str | Sequence[str] | None = None
     connectivity_key: str | None = None
     cell_type_key: str | None = None
+    cell_type: str | None = None
     domain_key: str | None = None
     within: str | None = None
     library_key: LibraryKey = None
