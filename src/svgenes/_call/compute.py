@@ -13,24 +13,11 @@ from svgenes._call.fingerprint import fingerprint
 from svgenes._call.request import Request
 from svgenes._engine.run import Outcome, run_method
 from svgenes._engine.tables import build_tables
-from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, Selection
-from svgenes._read.study import Inputs, read_study
-from svgenes._results.store import Run
-from svgenes._runtime.progress import with_progress
+from svgenes._read.selection import Selection
+from svgenes._read.study import Inputs
+from svgenes._results.run import NOT_STORED, Run
 
 logger = logging.getLogger("svgenes")
-
-
-def compute_run(data: Data, request: Request, *, seed: int, n_jobs: int) -> Run:
-    """Read the data and run the method."""
-    layout = read_layout(data, request.selection)
-    request.check_size(layout)
-
-    def work(advance: Callable[[float], None]) -> Run:
-        return run_on_study(read_study(layout, request.needs, seed=seed, n_jobs=n_jobs), request, advance)
-
-    return with_progress(work, label=request.method.info.key, total=1)
 
 
 def run_on_study(study: Inputs, request: Request, advance: Callable[[float], None]) -> Run:
@@ -66,10 +53,10 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
 
 
 def recorded_selection(selection: Selection) -> dict[str, Any]:
-    """The data arguments as they are stored; a mask that was an array is only noted."""
+    """The data arguments as they are stored; one that was an array or another object is only noted."""
     recorded = {field.name: getattr(selection, field.name) for field in fields(selection)}
-    masks = {name: "<array>" for name in ("mask_var", "mask_obs") if not isinstance(recorded[name], str | None)}
-    return recorded | masks | {"covariates": selection.covariate_names, "pooled": selection.library_key is False}
+    objects = {name: NOT_STORED for name, value in recorded.items() if not isinstance(value, str | int | None)}
+    return recorded | objects | {"covariates": selection.covariate_names, "pooled": selection.library_key is False}
 
 
 def _descriptions(outcomes: Sequence[Outcome], study: Inputs) -> dict[str, pd.DataFrame]:

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
+from typing import cast
 
 import numpy as np
 
 from svgenes._checks import require_number
 from svgenes._engine.significance import SignificanceRule
+from svgenes._model.questions import QUESTIONS, Question
 from svgenes._read.layout import Spots
 from svgenes._read.selection import Selection
 from svgenes._read.study import Needs
 from svgenes.methods import Method
 from svgenes.methods._base import Category
-from svgenes.methods._registry import keys_where
+from svgenes.methods._registry import categories_of, keys_where
 
 Seed = int | np.integer | np.random.Generator | np.random.SeedSequence | None
 
@@ -28,12 +30,21 @@ def seed_from(rng: Seed) -> int:
         raise ValueError(f"rng must be a non-negative integer, a numpy Generator or None, not {rng!r}.") from error
 
 
+def question_of(selection: Selection) -> Question:
+    """The question that these arguments ask. With ``cell_type``, ``cell_type_key`` only says which spots to use."""
+    asked = [each for each in QUESTIONS.values() if each.argument and getattr(selection, each.argument) is not None]
+    asked = [each for each in asked if each.key != "cell_type" or selection.cell_type is None]
+    if len(asked) > 1:
+        raise ValueError(
+            f"{' and '.join(str(each.argument) for each in asked)} ask different questions; pass one of them."
+        )
+    return asked[0] if asked else QUESTIONS["overall"]
+
+
 def category_of(selection: Selection) -> Category:
-    """The category of question that these arguments ask."""
-    given = [name for name in ("cell_type_key", "domain_key", "within") if getattr(selection, name) is not None]
-    if len(given) > 1:
-        raise ValueError(f"{' and '.join(given)} ask different questions; pass one of them.")
-    return "cell_type" if given == ["cell_type_key"] else "domain" if given == ["domain_key"] else "overall"
+    """The category of the methods that answer that question."""
+    key = question_of(selection).key
+    return cast(Category, "overall" if key == "within" else key)
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,13 @@ class Request:
     def question(self) -> str:
         """The category, or ``"within"``."""
         return "within" if self.selection.within is not None else self.method.info.category
+
+    @property
+    def default_key(self) -> str:
+        """The method's key, with a suffix where the method could also answer another question."""
+        key = self.method.info.key
+        is_ambiguous = self.question == "within" or len(categories_of(self.method)) > 1
+        return f"{key}_{self.question}" if is_ambiguous and self.question != "overall" else key
 
     @property
     def permutations(self) -> int | None:

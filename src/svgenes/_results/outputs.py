@@ -9,7 +9,8 @@ import pandas as pd
 from anndata import AnnData
 
 from svgenes._read.annotations import column, read_labels
-from svgenes._results.store import Run, stored_runs
+from svgenes._results.run import Run
+from svgenes._results.store import stored_runs
 from svgenes._types import FloatArray, IntArray
 
 
@@ -47,9 +48,9 @@ def drawn_digests(table: AnnData) -> list[str]:
     return sorted(digests)
 
 
-def refuse_drawn_labels(table: AnnData, name: str) -> None:
+def refuse_drawn_labels(table: AnnData, name: object) -> None:
     """Refuse to test domains that were drawn from this table's own counts, also if copied or renamed since."""
-    if not (drawn := _drawing_params(table)) or name not in table.obs.columns:
+    if not (drawn := _drawing_params(table)) or not isinstance(name, str) or name not in table.obs.columns:
         return
     # With the same spots the digest tells whether the column was replaced; after subsetting, only the name does.
     is_subset = any(name == params["obs_key"] and params["spots_digest"] != spots_digest(table) for params in drawn)
@@ -62,9 +63,8 @@ def refuse_drawn_labels(table: AnnData, name: str) -> None:
 
 def refuse_changed_labels(table: AnnData, run: Run) -> None:
     """Refuse to pair a run's groups with labels that are no longer the ones it tested."""
-    params = run.params
-    name = str(params.get("domain_key") or params.get("cell_type_key") or params.get("within"))
-    if name not in table.obs.columns or params["function"] == "boundary_genes":
+    params, name = run.params, run.info.groups_from
+    if name is None or name not in table.obs.columns:
         return
     redrawn = params.get("spots_digest") == spots_digest(table) and params["labels_digest"] != partition_digest(
         column(table, name, "labels")

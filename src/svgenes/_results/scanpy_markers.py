@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from svgenes._read.annotations import column, read_labels, read_proportions
 from svgenes._results.outputs import as_labels
-from svgenes._results.store import Run
+from svgenes._results.run import Run, RunInfo
 
 _FIELDS = {"scores": "score", "pvals": "pval", "pvals_adj": "padj", "logfoldchanges": "log2_fold_change"}
 
@@ -35,23 +35,26 @@ def marker_layout(run: Run, groupby: str) -> dict[str, Any]:
     params = {
         "groupby": groupby,
         "reference": "rest",
-        "method": run.params["method"],
+        "method": run.info.method or run.info.function,
         "use_raw": False,
-        "layer": run.params.get("layer"),
         "corr_method": "benjamini-hochberg",
     }
+    if (layer := run.info.selection.layer) is not None:
+        params["layer"] = layer
     return {"params": params, "names": records("gene", object)} | {
         field: records(name, float) for field, name in _FIELDS.items()
     }
 
 
-def plotting_labels(table: AnnData, params: Mapping[str, Any]) -> tuple[str, pd.Categorical | None]:
+def plotting_labels(table: AnnData, info: RunInfo) -> tuple[str, pd.Categorical | None]:
     """The run's labels, and a copy if scanpy could not group by them: it takes categories of text that all occur.
 
     Proportions give each spot's commonest cell type.
     """
-    argument = next(name for name in ("domain_key", "cell_type_key", "within") if params.get(name) is not None)
-    key = params[argument]
+    # Borders are groups of their own, and scanpy shows their genes by domain.
+    argument = info.question.argument or "domain_key"
+    if (key := getattr(info.selection, argument)) is None:
+        raise ValueError("This run's groups are no labels of spots, so scanpy could not show their genes.")
     if argument == "cell_type_key" and key not in table.obs.columns:
         weights, names = read_proportions(table, key)
         codes = np.where(np.isnan(weights[:, 0]), -1, weights.argmax(axis=1))
@@ -65,8 +68,3 @@ def check_marker_key(table: AnnData, key: str) -> None:
     """Refuse to replace anything in ``uns`` but markers."""
     if key in table.uns and not (isinstance(table.uns[key], Mapping) and {"names", "params"} <= set(table.uns[key])):
         raise ValueError(f"uns[{key!r}] holds something other than marker genes; choose another key_added.")
-
-
-def write_markers(table: AnnData, key: str, markers: dict[str, Any]) -> None:
-    """Store what :func:`marker_layout` made."""
-    table.uns[key] = markers

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,30 +9,19 @@ import pandas as pd
 from anndata import AnnData
 
 from svgenes._checks import suggest
+from svgenes._model.questions import QUESTIONS
+from svgenes._results.run import Run
 from svgenes._types import BoolArray, FloatArray
 
 FORMAT_VERSION = 1
 UNS_KEY = "svg"
 
-#: By the question that a run answers: the flag that it sets in ``var``, and the prefix of its other columns there.
-VAR_COLUMNS = {
-    "overall": ("spatially_variable", "svg_"),
-    "cell_type": ("cell_type_variable", "svg_cell_type_"),
-    "domain": ("domain_marker", "svg_domain_"),
-    "within": ("variable_within", "svg_within_"),
-}
+VAR_COLUMNS = {key: (question.flag, question.prefix) for key, question in QUESTIONS.items()}
 _PUBLISHED_COLUMNS = ("score", "rank", "pval", "padj", "effect")
 _RESERVED = ("format_version", "serial", "params")
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
-    """What one call of a tool stores."""
-
-    #: Scalars, lists of text and nested dicts of them. ``function`` names the tool, ``category`` the question.
-    params: dict[str, Any]
-    #: ``genes``, if present, is indexed by gene in the order of ``var`` and has the standard columns.
-    tables: dict[str, pd.DataFrame]
+_NONE = "set_to_none"
 
 
 def check_key(key: object) -> str:
@@ -56,20 +44,50 @@ def stored_runs(table: AnnData) -> dict[str, Mapping[str, Any]]:
     return dict(sorted(entries.items(), key=lambda item: item[1]["serial"]))
 
 
-def write_run(table: AnnData, key: str, run: Run, *, var_category: str | None = None) -> None:
-    """Store a run, and with ``var_category`` (a key of ``VAR_COLUMNS``) let ``var`` describe it."""
+def read_runs(table: AnnData) -> dict[str, Run]:
+    """Every stored run, oldest first."""
+    return {key: _run(key, entry) for key, entry in stored_runs(table).items()}
+
+
+def add_runs(table: AnnData, key: str, run: Run, on_the_way: Mapping[str, Run]) -> None:
+    """Store a run as the newest, and let ``var`` describe it.
+
+    Runs made on the way count as the oldest, and fill only columns that ``var`` lacks: they displace nothing that the
+    user asked for.
+    """
     runs = stored_runs(table)
-    serial = 1 + max((int(entry["serial"]) for entry in runs.values()), default=0)
-    entry = {"format_version": FORMAT_VERSION, "serial": serial, "params": _storable(run.params), **run.tables}
-    if var_category is not None:
-        flag, prefix = VAR_COLUMNS[var_category]
-        genes = run.tables["genes"]
-        table.var[flag] = genes["significant"].to_numpy(bool, copy=True)
-        for name in _PUBLISHED_COLUMNS:
-            table.var[prefix + name] = genes[name].to_numpy(float, copy=True)
-        if var_category != "overall":
-            table.var[prefix + "group"] = pd.Categorical(genes.get("group", [None] * len(genes))).copy()
-    table.uns[UNS_KEY] = runs | {key: entry}
+    serials = [int(entry["serial"]) for entry in runs.values()] or [len(on_the_way)]
+    earlier = {
+        name: _entry(other, serial)
+        for serial, (name, other) in enumerate(on_the_way.items(), min(serials) - len(on_the_way))
+    }
+    runs = earlier | runs | {key: _entry(run, max(serials) + 1)}
+    for other in on_the_way.values():
+        if other.info.question.flag not in table.var.columns:
+            _describe_in_var(table, other)
+    _describe_in_var(table, run)
+    table.uns[UNS_KEY] = runs
+
+
+def write_run(table: AnnData, key: str, run: Run, *, var_category: str | None = None) -> None:
+    """Store a run."""
+    add_runs(table, key, run, {})
+
+
+def _entry(run: Run, serial: int) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "serial": serial, "params": storable(run.params), **run.tables}
+
+
+def _describe_in_var(table: AnnData, run: Run) -> None:
+    info, question = run.info, run.info.question
+    if not (question.flag and info.ranks_genes and info.of_genes and info.selection.cell_type is None):
+        return
+    genes = run.tables["genes"]
+    table.var[question.flag] = genes["significant"].to_numpy(bool, copy=True)
+    for name in _PUBLISHED_COLUMNS:
+        table.var[question.prefix + name] = genes[name].to_numpy(float, copy=True)
+    if question.argument is not None:
+        table.var[question.prefix + "group"] = pd.Categorical(genes.get("group", [None] * len(genes))).copy()
 
 
 def ranking_keys(table: AnnData) -> list[str]:
@@ -105,15 +123,19 @@ def read_run(table: AnnData, key: str | None = None) -> Run:
         if not matches:
             raise KeyError(f"There is no run {key!r}. {suggest(key, runs)}")
         key = matches[-1]
-    entry = runs[key]
+    return _run(key, runs[key])
+
+
+def _run(key: str, entry: Mapping[str, Any]) -> Run:
     if entry["format_version"] > FORMAT_VERSION:
         raise ValueError(f"The run {key!r} was stored by a newer svgenes (format {entry['format_version']}); upgrade.")
-    return Run(dict(entry["params"]), {name: value for name, value in entry.items() if name not in _RESERVED})
+    return Run(_restored(entry["params"]), {name: value for name, value in entry.items() if name not in _RESERVED})
 
 
 def most_genes_seen(table: AnnData) -> int:
     """The most genes that any stored run had; more than the table has if it was subset since."""
-    return max((len(entry["genes"]) for entry in stored_runs(table).values() if "genes" in entry), default=0)
+    runs = [run for run in read_runs(table).values() if "genes" in run.tables and run.info.of_genes]
+    return max((len(run.tables["genes"]) for run in runs), default=0)
 
 
 def stored_size_factors(table: AnnData, used: BoolArray) -> FloatArray | None:
@@ -141,15 +163,28 @@ def genes_were_renamed(table: AnnData, names: pd.Index) -> bool:
     )
 
 
-def _storable(value: Any) -> Any:
-    """Keep to what both h5ad and Zarr write and read back."""
+def is_plain(value: object) -> bool:
+    """Whether a value is None, a number, text or a list of these, and so can be a run's parameter."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return value is None or all(isinstance(item, str | int | float | np.generic) for item in items)
+
+
+def storable(value: Any) -> Any:
+    """Keep to what h5ad and Zarr write, and any anndata reads. Older ones have no None, so a dict only lists those."""
     if isinstance(value, Mapping):
-        return {str(name): _storable(item) for name, item in value.items()}
+        items = {str(name): storable(item) for name, item in value.items()}
+        unset = [name for name, item in items.items() if item is None]
+        return {name: item for name, item in items.items() if item is not None} | ({_NONE: unset} if unset else {})
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | bool | int | float):
         return value
     if isinstance(value, list | tuple | np.ndarray | pd.Index):
-        items = np.array(value)
-        return None if not items.size else items if items.dtype.kind in "biuf" else [str(item) for item in value]
+        array = np.array(value)
+        return None if not array.size else array if array.dtype.kind in "biuf" else [str(item) for item in value]
     return str(value)
+
+
+def _restored(stored: Mapping[str, Any]) -> dict[str, Any]:
+    values = {name: _restored(value) if isinstance(value, Mapping) else value for name, value in stored.items()}
+    return dict.fromkeys(map(str, values.pop(_NONE, ()))) | values

@@ -1,26 +1,18 @@
 """Stored results as tables."""
 
-from dataclasses import fields
-from typing import Literal
-
 import numpy as np
 import pandas as pd
 
 from svgenes._checks import require_choice, require_number
 from svgenes._engine.combine import in_at_least
-from svgenes._engine.significance import SignificanceRule, rank_and_flag
+from svgenes._engine.significance import rank_and_flag
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data
-from svgenes._results.store import Run, read_run
+from svgenes._results.run import Run
+from svgenes._results.store import latest_key, read_run, read_runs
 from svgenes._types import Array
 
-_TABLES = {
-    "gene": "genes",
-    "group": "groups",
-    "library": "libraries",
-    "library_group": "library_groups",
-    "condition": "conditions",
-}
+#: The tables that the methods' runs can have, and where they come from.
 _NEEDS = {
     "gene": "a tool that tests genes",
     "group": "svg.tl.detect with cell_type_key, domain_key or within",
@@ -36,7 +28,7 @@ def results(
     data: Data,
     key: str | None = None,
     *,
-    by: Literal["gene", "group", "library", "library_group", "condition"] = "gene",
+    by: str = "gene",
     min_sections: int | None = None,
     table_key: str | None = None,
 ) -> pd.DataFrame:
@@ -51,7 +43,7 @@ def results(
     by
         ``"gene"`` gives one row per gene, indexed by gene. The others give long tables with a ``gene`` column and a
         row for each cell type or domain (``group``), each section (``library``), each pair of them, or each
-        ``condition`` of :func:`svgenes.tl.compare`.
+        ``condition`` of :func:`svgenes.tl.compare`. A tool with further tables names them in its own description.
     min_sections
         Test and rank genes by the evidence that they are spatial in at least this many sections, and not in any one.
         See :doc:`/sections`.
@@ -70,12 +62,17 @@ def results(
     >>> list(svg.get.results(adata).columns[:4])
     ['score', 'rank', 'pval', 'padj']
     """
-    require_choice("by", by, _TABLES)
-    run = read_run(table_of(data, table_key), key)
-    if _TABLES[by] not in run.tables:
-        raise ValueError(f"{_subject(run)} has no results by {by}; they come from {_NEEDS[by]}.")
-    table = run.tables[_TABLES[by]]
-    joins_sections = _BY_SECTION.get(by) in run.tables and run.params.get("function") != "compare"
+    stored, name = table_of(data, table_key), _table_name(by)
+    if by not in _NEEDS:
+        others = {each.removesuffix("s") for run in read_runs(stored).values() for each in run.tables} - {"librarie"}
+        require_choice("by", by, dict.fromkeys([*_NEEDS, *sorted(others)]))
+        name = name if latest_key(stored, having=name) else by
+        key = latest_key(stored, having=name) if key is None else key
+    run = read_run(stored, key)
+    if name not in run.tables:
+        raise ValueError(f"{_subject(run)} has no results by {by}; they come from {_NEEDS.get(by, 'another run')}.")
+    table = run.tables[name]
+    joins_sections = _BY_SECTION.get(by) in run.tables and run.info.joins_sections
     if min_sections is not None:
         if not joins_sections:
             raise ValueError(
@@ -94,12 +91,18 @@ def results(
                 for group, rows in table.groupby("group", observed=True)
             )
             table["status"] = table["status"].astype("category")
+    if "rank" not in table:
+        return table.copy()
     order = [name for name in ("library", "group", "condition") if by != "gene" and name in table]
     return table.sort_values([*order, "rank"], kind="stable", ignore_index=by != "gene")
 
 
+def _table_name(by: str) -> str:
+    return "libraries" if by == "library" else f"{by}s"
+
+
 def _subject(run: Run) -> str:
-    return f"This run of svg.tl.{run.params.get('function')}"
+    return f"This run of svg.tl.{run.info.function}"
 
 
 def _across_sections(genes: pd.DataFrame, sections: pd.DataFrame, run: Run, min_sections: int | None) -> pd.DataFrame:
@@ -124,7 +127,4 @@ def _across_sections(genes: pd.DataFrame, sections: pd.DataFrame, run: Run, min_
     if "passes" in sections:
         columns["passes"] = by_section("passes").sum(axis=1) >= min_sections
     control = genes["control"].to_numpy() if "control" in genes else np.zeros(len(genes), bool)
-    rule = SignificanceRule(
-        **{field.name: run.params[field.name] for field in fields(SignificanceRule) if field.name in run.params}
-    )
-    return genes.assign(**rank_and_flag(columns, control, rule) | {"status": pd.Categorical(status)})
+    return genes.assign(**rank_and_flag(columns, control, run.info.rule) | {"status": pd.Categorical(status)})

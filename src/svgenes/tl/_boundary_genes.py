@@ -1,19 +1,15 @@
 """Genes that change sharply at the border between two domains."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from svgenes._call.compute import run_on_study
+from svgenes._call.call import Call
+from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request
 from svgenes._engine.significance import SignificanceRule
-from svgenes._read.container import target_of
-from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._read.study import read_study
+from svgenes._model.questions import Question
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._results.outputs import refuse_drawn_labels
-from svgenes._results.store import Run, check_key, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
+from svgenes._results.run import Result
 from svgenes.methods.domain._borders import BoundaryGenes
 
 
@@ -24,6 +20,7 @@ def boundary_genes(
     width: float = 5.0,
     min_contact: int = 10,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -59,7 +56,7 @@ def boundary_genes(
         How far the band reaches into each domain, in distances between neighbouring spots.
     min_contact
         Two domains have a border if at least this many spots of each touch the other.
-    layer, spatial_key, table_key, coordinate_system, mask_var, mask_obs, size_factors, library_key
+    layer, values, spatial_key, table_key, coordinate_system, mask_var, mask_obs, size_factors, library_key
         Where the data is, as for :func:`svgenes.tl.detect`.
     fdr, min_effect, n_top_genes
         What makes a gene significant, as for :func:`svgenes.tl.detect`. The effect is a log2 fold change.
@@ -89,17 +86,22 @@ def boundary_genes(
     selection = Selection.among(locals())
     method = BoundaryGenes(width=width, min_contact=min_contact)
     request = Request(method, selection, SignificanceRule(fdr, min_effect, n_top_genes))
-    key, threads = method.info.key if key_added is None else check_key(key_added), count_threads(n_jobs)
-    layout = read_layout(data, selection)
-    refuse_drawn_labels(layout.table, domain_key)
+    return run_tool(Borders(method, request), data, selection, key_added=key_added, n_jobs=n_jobs, copy=copy)
 
-    def work(advance: Callable[[float], None]) -> Run:
-        study = read_study(layout, request.needs, seed=0, n_jobs=threads)
-        pieces = [replace(piece, section=method.with_borders(piece.section)) for piece in study.pieces]
+
+@dataclass(frozen=True)
+class Borders(Tool):
+    """Tests each section with its borders, in place of its domains, as the groups."""
+
+    method: BoundaryGenes
+    request: Request
+
+    name = "boundary_genes"
+    question = Question("boundary", "boundary genes", "whether a gene steps or peaks where two domains meet")
+
+    def compute(self, call: Call) -> Result:
+        refuse_drawn_labels(call.spots.table, self.request.selection.domain_key)
+        inputs = call.read(self.request.needs)
+        pieces = [replace(piece, section=self.method.with_borders(piece.section)) for piece in inputs.pieces]
         borders = tuple(dict.fromkeys(name for piece in pieces for name in piece.section.groups))
-        return run_on_study(replace(study, pieces=pieces, layout=replace(layout, groups=borders)), request, advance)
-
-    run = with_progress(work, label=method.info.key, total=1)
-    result, table = target_of(data, table_key, copied=copy)
-    write_run(table, key, Run(run.params | {"function": "boundary_genes", "category": "boundary"}, run.tables))
-    return result if copy else None
+        return call.test(self.request, replace(inputs, pieces=pieces, layout=replace(inputs.layout, groups=borders)))

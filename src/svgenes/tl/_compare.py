@@ -1,25 +1,23 @@
 """Genes whose spatial variation differs between conditions."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from svgenes._call.compute import run_on_study
+from svgenes._call.call import Call
+from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
+from svgenes._model.questions import Question
 from svgenes._model.source import SectionData
-from svgenes._read.container import target_of
-from svgenes._read.layout import read_layout
 from svgenes._read.replicates import Replicates, read_replicates
-from svgenes._read.selection import Data, Mask, Selection
-from svgenes._read.study import Needs, read_study
-from svgenes._results.store import Run, check_key, stored_runs, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
+from svgenes._read.selection import Data, Mask, Selection, ValueKind
+from svgenes._read.study import Needs
+from svgenes._results.run import Result
 from svgenes._tools.replicates import compare_groups
 from svgenes._types import BoolArray, FloatArray
 from svgenes.methods._base import OK
@@ -42,6 +40,7 @@ def compare(
     reference: str | None = None,
     finest_scale: float | None = None,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -78,7 +77,7 @@ def compare(
         The condition that ``effect`` is relative to; by default the first category.
     finest_scale
         The finest pattern to measure, in the coordinates' unit. By default it suits the sparsest section.
-    layer, spatial_key, table_key, coordinate_system, mask_var, mask_obs, size_factors, covariates
+    layer, values, spatial_key, table_key, coordinate_system, mask_var, mask_obs, size_factors, covariates
         As in :func:`svgenes.tl.detect`.
     fdr
         The false discovery rate below which a gene is significant.
@@ -110,32 +109,38 @@ def compare(
     ['healthy', 'ill']
     """
     selection = Selection.among(locals())
-    rule, n_threads = SignificanceRule(fdr, min_effect, n_top_genes), count_threads(n_jobs)
-    request = Request(Multiscale(finest_scale=finest_scale), selection, SignificanceRule(fdr))
-    key = "compare" if key_added is None else check_key(key_added)
-    layout = read_layout(data, selection)
-    stored_runs(layout.table)
-    design = read_replicates(layout, condition_key, donor_key, reference)
-    used = layout.used.copy()
-    for part in layout.parts:
-        if part.library not in design.of_section:
-            logger.warning("Left out %s, which has no condition.", part.library)
-            used[part.rows] = False
-    layout = replace(layout, used=used, n_unlabelled=layout.n_unlabelled + int(layout.used.sum() - used.sum()))
+    tool = Compare(condition_key, donor_key, reference, finest_scale, SignificanceRule(fdr, min_effect, n_top_genes))
+    return run_tool(tool, data, selection, key_added=key_added, n_jobs=n_jobs, copy=copy)
 
-    def work(advance: Callable[[float], None]) -> Run:
-        study = read_study(layout, Needs(counts_for="compare"), seed=0, n_jobs=n_threads)
-        pieces, scale = _at_one_scale(study.pieces) if finest_scale is None else (study.pieces, finest_scale)
-        measured = run_on_study(
-            replace(study, pieces=pieces), replace(request, method=Multiscale(finest_scale=scale)), advance
-        )
-        return _compared(measured, design, study.roles.control, rule)
 
-    run = with_progress(work, label="compare", total=1)
-    run.params.update(condition_key=condition_key, donor_key=donor_key)
-    result, table = target_of(data, table_key, copied=copy)
-    write_run(table, key, run)
-    return result if copy else None
+@dataclass(frozen=True)
+class Compare(Tool):
+    """Measures every section with the default method, and compares the measurements."""
+
+    condition_key: str
+    donor_key: str | None
+    reference: str | None
+    finest_scale: float | None
+    rule: SignificanceRule
+
+    name = "compare"
+    question = Question("compare", "comparison of conditions", "whether a gene's pattern differs between conditions")
+
+    def compute(self, call: Call) -> Result:
+        spots, method = call.spots, Multiscale(finest_scale=self.finest_scale)
+        design = read_replicates(spots, self.condition_key, self.donor_key, self.reference)
+        used = spots.used.copy()
+        for part in spots.parts:
+            if part.library not in design.of_section:
+                logger.warning("Left out %s, which has no condition.", part.library)
+                used[part.rows] = False
+        call = call.on(replace(spots, used=used, n_unlabelled=spots.n_unlabelled + int(spots.used.sum() - used.sum())))
+        inputs = call.read(Needs(counts_for="compare"))
+        if self.finest_scale is None:
+            pieces, scale = _at_one_scale(inputs.pieces)
+            inputs, method = replace(inputs, pieces=pieces), Multiscale(finest_scale=scale)
+        measured = call.test(Request(method, spots.selection, SignificanceRule(self.rule.fdr)), inputs)
+        return _compared(measured, design, inputs.roles.control, self.rule)
 
 
 def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float | None]:
@@ -160,7 +165,7 @@ def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float |
     return [replace(piece, section=sections.get(number, piece.section)) for number, piece in enumerate(pieces)], scale
 
 
-def _compared(measured: Run, design: Replicates, control: BoolArray, rule: SignificanceRule) -> Run:
+def _compared(measured: Result, design: Replicates, control: BoolArray, rule: SignificanceRule) -> Result:
     """From the run on each section to the comparison."""
     genes, libraries, sections = (measured.tables[name] for name in ("genes", "libraries", "sections"))
     replicate = np.array([design.of_section[name] for name in sections["library"]])
@@ -217,14 +222,13 @@ def _compared(measured: Run, design: Replicates, control: BoolArray, rule: Signi
         "sections": sections.assign(condition=condition, replicate=replicate),
     }
     params = {
-        "function": "compare",
-        "category": "compare",
+        "joins_sections": False,
         "method_name": "Comparison of conditions",
         "effect": label,
         "conditions": design.conditions,
         "paired": design.pairing is not None,
     }
-    return Run(measured.params | asdict(rule) | params, tables)
+    return Result(tables, measured.params | asdict(rule) | params)
 
 
 def _averaged(values: FloatArray, errors: FloatArray, labels: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:

@@ -1,7 +1,7 @@
 """One ranking and one p-value from several methods."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,36 +9,28 @@ import pandas as pd
 from anndata import AnnData
 
 from svgenes import __version__
-from svgenes._call.compute import recorded_selection, run_on_study
+from svgenes._call.call import Call
 from svgenes._call.fingerprint import fingerprint
-from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.request import Request, Seed, category_of, question_of, seed_from
 from svgenes._checks import require_number
 from svgenes._engine.combine import combine
 from svgenes._engine.run import Outcome
 from svgenes._engine.significance import SignificanceRule
 from svgenes._engine.tables import build_tables
+from svgenes._model.questions import QUESTIONS, Question
 from svgenes._model.source import SectionData
-from svgenes._read.container import target_of
-from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._read.study import Inputs, read_study
+from svgenes._read.container import table_of
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._read.study import Inputs
 from svgenes._results.outputs import refuse_drawn_labels
-from svgenes._results.store import Run, check_key, read_run, stored_runs, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
+from svgenes._results.run import Result, Run
+from svgenes._results.store import read_run, stored_runs
 from svgenes._stats.multiple import simes
 from svgenes._types import Columns, FloatArray
-from svgenes.get._methods import CATEGORY_NAMES
 from svgenes.methods import Method
 from svgenes.methods._base import OK, Category
 from svgenes.methods._registry import categories_of, resolve
-from svgenes.tl._detect import default_key
-
-_QUESTIONS = {
-    "overall": "whether a gene varies in space",
-    "cell_type": "whether it does within a cell type",
-    "domain": "whether it marks a domain",
-}
 
 
 def consensus(
@@ -47,6 +39,7 @@ def consensus(
     *,
     min_methods: int | None = None,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -106,47 +99,52 @@ def consensus(
     3
     """
     selection = Selection.among(locals())
-    rule, seed, threads = SignificanceRule(fdr, min_effect, n_top_genes), seed_from(rng), count_threads(n_jobs)
-    layout = read_layout(data, selection)
-    members = _members(methods, layout.table, selection, n_perms, seed)
-    question = members[0].request.question
-    key = "consensus" + f"_{question}" * (question != "overall") if key_added is None else check_key(key_added)
-    least = _least_methods(members, min_methods, rule)
-    for member in members:
-        member.request.check_size(layout)
-    if domain_key is not None:
-        refuse_drawn_labels(layout.table, domain_key)
+    rule, seed = SignificanceRule(fdr, min_effect, n_top_genes), seed_from(rng)
+    members = _members(methods, table_of(data, table_key), selection, n_perms, seed)
+    tool = Consensus(members, _least_methods(members, min_methods, rule), rule)
+    return run_tool(tool, data, selection, key_added=key_added, rng=seed, n_jobs=n_jobs, copy=copy)
 
-    def work(advance: Callable[[float], None]) -> tuple[Inputs, dict[str, Run], list[str]]:
+
+@dataclass(frozen=True)
+class Consensus(Tool):
+    """Finds or makes each member's run, and joins them."""
+
+    members: "list[_Member]"
+    min_methods: int
+    rule: SignificanceRule
+
+    name = "consensus"
+
+    @property
+    def question(self) -> Question:
+        return question_of(self.members[0].request.selection)
+
+    @property
+    def default_key(self) -> str:
+        return self.name if self.question.key == "overall" else f"{self.name}_{self.question.key}"
+
+    def compute(self, call: Call) -> Result:
+        spots, share = call.spots, 1 / len(self.members)
+        refuse_drawn_labels(spots.table, spots.selection.domain_key)
+        for member in self.members:
+            member.request.check_size(spots)
         runs: dict[str, Run] = {}
-        taken = {key, *stored_runs(layout.table)}
-        for member in members:
-            own = replace(layout, selection=member.request.selection)
-            study = read_study(own, member.request.needs, seed=member.seed, n_jobs=threads)
-            if (name := member.stored_key(study)) is not None:
-                runs[name] = read_run(layout.table, name)
-                advance(1)
+        for member in self.members:
+            request = member.request
+            own = replace(call.on(replace(spots, selection=request.selection)), seed=member.seed)
+            inputs = own.read(request.needs)
+            if (key := member.stored_key(inputs)) is None:
+                key = call.keep(request.default_key, own.test(request, inputs, share=share))
+                runs[key] = call.runs_on_the_way[key]
+            elif key == call.key:
+                raise ValueError(f"key_added={key!r} would replace one of the runs that it joins.")
             else:
-                name = _free_key(default_key(member.request), taken | set(runs))
-                runs[name] = run_on_study(study, member.request, advance)
-        if key in runs:
-            raise ValueError(f"key_added={key!r} would replace one of the runs that it joins.")
-        return study, runs, [name for name in runs if name not in taken]
-
-    study, runs, new_keys = with_progress(work, label="consensus", total=len(members))
-    effect_key = next((name for name, run in runs.items() if run.params.get("effect")), None)
-    params: dict[str, Any] = {"function": "consensus", "version": __version__}
-    params |= {"method": "consensus", "method_name": "Consensus"}
-    params |= {"category": question, "methods": list(runs), "min_methods": least, "rng": seed, **asdict(rule)}
-    params |= {"effect": effect_key and f"{runs[effect_key].params['effect']} ({effect_key})"}
-    params |= recorded_selection(selection) | {"library_key": layout.library_key}
-    tables = _tables(study, runs, least, effect_key, rule)
-
-    result, table = target_of(data, table_key, copied=copy)
-    for name in new_keys:
-        write_run(table, name, runs[name])
-    write_run(table, key, Run(params, tables), var_category=question)
-    return result if copy else None
+                runs[key] = read_run(spots.table, key)
+                call.advance(share)
+        effect_key = next((key for key, run in runs.items() if run.info.effect), None)
+        params = {"method": "consensus", "method_name": "Consensus", "methods": list(runs)}
+        effect = effect_key and f"{runs[effect_key].info.effect} ({effect_key})"
+        return Result(_tables(inputs, runs, self.min_methods, effect_key, self.rule), params | {"effect": effect})
 
 
 @dataclass(frozen=True)
@@ -165,12 +163,14 @@ class _Member:
         table, request = study.layout.table, self.request
         if self.key is None and not type(request.method).__module__.startswith("svgenes."):
             return None  # Nothing says whether a user's own method has been edited since.
-        wanted: dict[str, Any] = {"function": "detect", "version": __version__, "method": request.method.info.key}
-        wanted |= {"category": request.question, "n_perms": request.permutations, "rng": self.seed}
+        wanted: dict[str, Any] = {"function": "detect", "method": request.method.info.key, "rng": self.seed}
+        wanted |= {"category": request.question, "n_perms": request.permutations, "layer": request.selection.layer}
         wanted |= {"fingerprint": fingerprint(study)}
+        if self.key is None:
+            wanted["version"] = __version__  # Another version may give other results; a run that is named is wanted.
         for key in reversed(stored_runs(table)) if self.key is None else [self.key]:
             params = read_run(table, key).params
-            if _agrees(params, wanted) and _agrees(params["options"], request.method.options):
+            if _agrees(params, wanted) and (self.key or _agrees(params["options"], request.method.options)):
                 return key
         if self.key is not None:
             raise ValueError(
@@ -245,8 +245,8 @@ def _check_one_category(methods: Sequence[str | Method], named: Sequence[dict[st
         found = categories_of(method) if params is None else {params["category"].replace("within", "overall")}
         answers[method if isinstance(method, str) else method.info.key] = found
     if not set.intersection(*answers.values()):
-        single = {name: min(found) for name, found in answers.items() if len(found) == 1}
-        reasons = [f"{name} ({CATEGORY_NAMES[found]}) asks {_QUESTIONS[found]}" for name, found in single.items()]
+        single = {name: QUESTIONS[min(found)] for name, found in answers.items() if len(found) == 1}
+        reasons = [f"{name} ({asked.name}) asks {asked.asks}" for name, asked in single.items()]
         raise ValueError(
             f"A consensus cannot mix categories, as their null hypotheses differ: {'; '.join(reasons)}. "
             "Make one consensus for each category."
@@ -263,10 +263,6 @@ def _least_methods(members: Sequence[_Member], min_methods: int | None, rule: Si
         return n_tests // 2 + 1
     require_number("min_methods", min_methods, at_most=n_tests, whole=True)
     return min_methods
-
-
-def _free_key(key: str, taken: set[str]) -> str:
-    return next(name for name in (key, *(f"{key}_{n}" for n in range(2, len(taken) + 2))) if name not in taken)
 
 
 def partial_conjunction(log_p: FloatArray, least: int) -> FloatArray:

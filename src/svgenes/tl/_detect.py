@@ -1,19 +1,20 @@
 """The main entry point."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
-from svgenes._call.compute import compute_run
-from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._call.call import Call
+from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.request import Request, Seed, category_of, question_of
 from svgenes._engine.significance import SignificanceRule
-from svgenes._read.container import table_of, target_of
+from svgenes._model.questions import Question
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection
 from svgenes._results.outputs import refuse_drawn_labels
-from svgenes._results.store import check_key, stored_runs, write_run
-from svgenes._runtime.threads import count_threads
+from svgenes._results.run import Result
 from svgenes.methods import Method
-from svgenes.methods._registry import UnknownOptionError, categories_of, resolve
+from svgenes.methods._registry import UnknownOptionError, resolve
 
 
 def detect(
@@ -131,24 +132,25 @@ def detect(
         error.valid += [name for name in signature(detect).parameters if name not in {"data", "options"}]
         raise
     request = Request(configured, selection, SignificanceRule(fdr, min_effect, n_top_genes), n_perms)
-    key = default_key(request) if key_added is None else check_key(key_added)
-    _check_stored(data, request)
-
-    run = compute_run(data, request, seed=seed_from(rng), n_jobs=count_threads(n_jobs))
-    result, table = target_of(data, table_key, copied=copy)
-    write_run(table, key, run, var_category=request.question)
-    return result if copy else None
+    return run_tool(Detect(request), data, selection, key_added=key_added, rng=rng, n_jobs=n_jobs, copy=copy)
 
 
-def default_key(request: Request) -> str:
-    """The method's key, with a suffix where the method could also answer another question."""
-    key = request.method.info.key
-    is_ambiguous = request.question == "within" or len(categories_of(request.method)) > 1
-    return f"{key}_{request.question}" if is_ambiguous and request.question != "overall" else key
+@dataclass(frozen=True)
+class Detect(Tool):
+    """Runs one method."""
 
+    request: Request
 
-def _check_stored(data: Data, request: Request) -> None:
-    table = table_of(data, request.selection.table_key)
-    stored_runs(table)
-    if request.selection.domain_key is not None:
-        refuse_drawn_labels(table, request.selection.domain_key)
+    name = "detect"
+
+    @property
+    def question(self) -> Question:
+        return question_of(self.request.selection)
+
+    @property
+    def default_key(self) -> str:
+        return self.request.default_key
+
+    def compute(self, call: Call) -> Result:
+        refuse_drawn_labels(call.spots.table, self.request.selection.domain_key)
+        return call.test(self.request)

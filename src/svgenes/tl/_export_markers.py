@@ -4,12 +4,14 @@ import numpy as np
 from anndata import AnnData
 
 from svgenes._read.annotations import gene_labels
-from svgenes._read.container import table_of, target_of
+from svgenes._read.container import table_of
 from svgenes._read.selection import Data
-from svgenes._results.outputs import refuse_changed_labels, write_labels
+from svgenes._results.outputs import refuse_changed_labels
 from svgenes._results.positions import ALL_GONE, positions_now
-from svgenes._results.scanpy_markers import check_marker_key, marker_layout, plotting_labels, write_markers
-from svgenes._results.store import Run, check_key, latest_key, read_run
+from svgenes._results.run import Result, Run
+from svgenes._results.scanpy_markers import check_marker_key, marker_layout, plotting_labels
+from svgenes._results.store import check_key, latest_key, read_run
+from svgenes._results.write import write_result
 
 
 def export_markers(
@@ -58,15 +60,12 @@ def export_markers(
     if "groups" not in run.tables:
         raise ValueError("This run has no results by group; they come from domain_key, cell_type_key or within.")
     refuse_changed_labels(table, run)
-    name, labels = plotting_labels(table, run.params)
+    name, labels = plotting_labels(table, run.info)
     groupby = name if labels is None else f"{name}_svg_group"
     markers = marker_layout(_with_present_genes(table, run), groupby)
 
-    result, table = target_of(data, table_key, copied=copy)
-    if labels is not None:
-        write_labels(table, "obs", groupby, labels)
-    write_markers(table, key_added, markers)
-    return result if copy else None
+    result = Result(obs={} if labels is None else {groupby: labels}, uns={key_added: markers})
+    return write_result(data, table_key, result, copy=copy)
 
 
 def _with_present_genes(table: AnnData, run: Run) -> Run:

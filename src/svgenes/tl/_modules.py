@@ -1,28 +1,27 @@
 """Modules of genes that share a pattern."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from svgenes._call.compute import recorded_selection
-from svgenes._call.detected import Detected, detected_genes, read_sections, usable_genes
-from svgenes._call.request import Seed, seed_from
+from svgenes._call.call import Call
+from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.request import Seed
 from svgenes._checks import require_number
 from svgenes._engine.executor import map_blocks
 from svgenes._engine.run import MASKED, gene_blocks
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
+from svgenes._model.questions import Question
 from svgenes._read.annotations import gene_positions
-from svgenes._read.container import target_of
-from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._read.study import Inputs, Needs, read_study
-from svgenes._results.outputs import as_labels, write_labels, write_maps
-from svgenes._results.store import Run, check_key, stored_runs, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._read.study import Inputs
+from svgenes._results.outputs import as_labels
+from svgenes._results.run import Result
 from svgenes._tools.expression import Expression
 from svgenes._tools.modules import Patches, find_modules, pattern_vectors, unit_rows
 from svgenes._tools.smoothing import neighborhood_mean
@@ -43,7 +42,10 @@ def modules(
     like: str | Sequence[str] | None = None,
     min_genes: int = _MIN_GENES,
     min_likeness: float = _MIN_LIKENESS,
+    cell_type_key: str | None = None,
+    cell_type: str | None = None,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -58,8 +60,8 @@ def modules(
 ) -> "Data | None":
     """Group genes by their spatial pattern, or rank them by likeness to genes that you know.
 
-    Up to 3,000 detected genes are grouped, after running :func:`detect` if needed. Arguments not listed are those of
-    :func:`detect`.
+    Up to 3,000 detected genes are grouped. They come from the newest run of :func:`detect` on the same spots and
+    coordinates; if there is none, the default method runs first. Arguments not listed are those of :func:`detect`.
 
     Parameters
     ----------
@@ -74,6 +76,9 @@ def modules(
     min_likeness
         The least correlation, without the noise, between a gene's pattern and its module's. Higher values give more
         and tighter modules, and more strays.
+    cell_type_key, cell_type
+        Use only the cells of this type, and the genes that vary within it. ``cell_type_key`` names labels in ``obs`` or
+        proportions in ``obsm``; with proportions, the spots used are those in which the type is the commonest.
     mask_var
         The genes to use, in place of the detected ones; at most 10,000 are grouped.
     key_added
@@ -93,92 +98,100 @@ def modules(
     >>> adata.obsm["svg_modules"].columns[0]
     'M1'
     """
-    if n_modules is not None:
-        require_number("n_modules", n_modules, whole=True)
     if like is not None and (n_modules, min_genes, min_likeness) != (None, _MIN_GENES, _MIN_LIKENESS):
         raise ValueError("like ranks genes and forms no modules; leave n_modules, min_genes and min_likeness out.")
-    require_number("min_genes", min_genes, above=1, whole=True)
-    require_number("min_likeness", min_likeness, at_most=1)
-    key = None if key_added is None else check_key(key_added)
+    if cell_type_key is not None and cell_type is None:
+        raise ValueError("cell_type_key needs cell_type, the type whose genes are grouped.")
     selection = Selection.among(locals())
-    layout, seed = read_layout(data, selection), seed_from(rng)
-    known = None if like is None else gene_positions(layout.table, like, "like")
-    stored_runs(layout.table)
-    params = {"function": "modules", "rng": seed, **recorded_selection(selection)}
-
-    def read() -> Inputs:
-        study = read_study(layout, Needs(prefers_counts=True), seed=seed, n_jobs=count_threads(n_jobs))
-        params.update(study.choices)
-        return study
-
-    if known is not None:
-        ranking = with_progress(lambda advance: _rank_by_likeness(read(), known, advance), label="modules", total=1)
-        result, table = target_of(data, table_key, copied=copy)
-        params |= {"like": list(table.var_names[known]), "effect": "Correlation with the known genes' pattern"}
-        write_run(table, key or "modules_like", Run(params, {"genes": ranking}))
-        return result if copy else None
-
-    options = {"n_modules": n_modules, "min_genes": min_genes, "min_likeness": min_likeness}
-    group = partial(find_modules, n_modules=n_modules, min_genes=min_genes, min_likeness=min_likeness)
-    detected, genes, maps = with_progress(lambda advance: _group(read(), group, advance), label="modules", total=1)
-    result, table = target_of(data, table_key, copied=copy)
-    detected.write(table)
-    var_key = key or MODULE_KEY
-    write_labels(table, "var", var_key, genes["module"].array.copy())
-    write_maps(table, f"{var_key}s", maps, genes["module"].cat.categories)
-    write_run(table, key or "modules", Run(params | options | {"var_key": var_key, "ranks": False}, {"genes": genes}))
-    return result if copy else None
+    tool = Modules(n_modules, min_genes, min_likeness) if like is None else Likeness(like)
+    return run_tool(tool, data, selection, key_added=key_added, rng=rng, n_jobs=n_jobs, copy=copy)
 
 
-def _group(
-    study: Inputs, group: Callable[[FloatArray], tuple[IntArray, FloatArray]], advance: Callable[[float], None]
-) -> tuple[Detected, pd.DataFrame, FloatArray]:
-    detected = detected_genes(study, least=20, most=_MOST_GENES)
-    if len(detected.genes) > _MOST_GENES_GIVEN:
-        raise ValueError(f"mask_var selects {len(detected.genes):,} genes; at most {_MOST_GENES_GIVEN:,} are grouped.")
-    sections, counts = read_sections(study, detected.genes)
-    advance(0.3)
-    profiles = []
-    for section, block in zip(sections, counts):
-        patches, parts = Patches.of(section), gene_blocks(np.arange(block.shape[1]), _BLOCK)
-        profiles.append(np.vstack(section.map(patches.profiles, (block[:, part] for part in parts))))
-    advance(0.3)
-    labels, likeness = group(pattern_vectors(np.concatenate(profiles, axis=2)))
-    advance(0.2)
+@dataclass(frozen=True)
+class Modules(Tool):
+    """Groups the detected genes, and maps each group."""
 
-    members = labels[:, None] == np.arange(labels.max() + 1)
-    maps = np.full((study.layout.table.n_obs, members.shape[1]), np.nan)
-    means = Expression.of(sections, counts, scaled=True).times(members / members.sum(axis=0))
-    for section, mean in zip(sections, means):
-        maps[section.rows] = neighborhood_mean(section.coords, n_jobs=section.n_jobs) @ mean
+    n_modules: int | None
+    min_genes: int
+    min_likeness: float
 
-    codes = np.full(len(study.genes), -1)
-    codes[detected.genes] = labels
-    genes = _table(study, detected.genes, np.nan_to_num(likeness), codes >= 0)
-    genes["module"] = as_labels(codes, [f"M{number + 1}" for number in range(members.shape[1])])
-    return detected, genes, maps
+    name = "modules"
+    question = Question("modules", "modules", "which genes share a pattern")
+    ranks_genes = False
+
+    def __post_init__(self) -> None:
+        if self.n_modules is not None:
+            require_number("n_modules", self.n_modules, whole=True)
+        require_number("min_genes", self.min_genes, above=1, whole=True)
+        require_number("min_likeness", self.min_likeness, at_most=1)
+
+    def compute(self, call: Call) -> Result:
+        inputs = call.read()
+        detected = detected_genes(call, inputs, least=20, most=_MOST_GENES)
+        if len(detected) > _MOST_GENES_GIVEN:
+            raise ValueError(f"mask_var selects {len(detected):,} genes; at most {_MOST_GENES_GIVEN:,} are grouped.")
+        sections, counts = read_sections(inputs, detected)
+        call.advance(0.3)
+        profiles = []
+        for section, block in zip(sections, counts):
+            patches, parts = Patches.of(section), gene_blocks(np.arange(block.shape[1]), _BLOCK)
+            profiles.append(np.vstack(section.map(patches.profiles, (block[:, part] for part in parts))))
+        call.advance(0.3)
+        labels, likeness = find_modules(pattern_vectors(np.concatenate(profiles, axis=2)), **vars(self))
+        call.advance(0.2)
+
+        members = labels[:, None] == np.arange(labels.max() + 1)
+        names = pd.Index([f"M{number + 1}" for number in range(members.shape[1])], dtype=object)
+        maps = np.full((call.spots.table.n_obs, len(names)), np.nan, np.float32)
+        means = Expression.of(sections, counts, scaled=True).times(members / members.sum(axis=0))
+        for section, mean in zip(sections, means):
+            maps[section.rows] = neighborhood_mean(section.coords, n_jobs=section.n_jobs) @ mean
+
+        codes = np.full(len(inputs.genes), -1)
+        codes[detected] = labels
+        genes = _table(inputs, detected, np.nan_to_num(likeness), codes >= 0).assign(module=as_labels(codes, names))
+        var_key = call.key_added or MODULE_KEY
+        return Result(
+            {"genes": genes},
+            {"var_key": var_key},
+            var={var_key: genes["module"].array},
+            obsm={f"{var_key}s": pd.DataFrame(maps, columns=names)},
+        )
 
 
-def _rank_by_likeness(study: Inputs, known: IntArray, advance: Callable[[float], None]) -> pd.DataFrame:
-    """Correlate one half of each patch with the other, so that a known gene gains nothing from its own noise."""
-    genes, known = usable_genes(study), np.unique(known)
-    if not len(genes) or not study.roles.finite[known].all():
-        raise ValueError("The known genes, and some of the others, must be finite and unmasked.")
-    products, squares, reference_squares = np.zeros(len(genes)), np.zeros(len(genes)), 0.0
-    pieces = [piece for piece in study.pieces if piece.section.n_spots > 1]
-    for piece in pieces:
-        patches = Patches.of(piece.section)
-        with piece.open() as source:
-            reference = unit_rows(patches.profiles(source.read(known))).mean(axis=0)[::-1]
-            compare = partial(_products_with, patches, reference)
-            sums = np.hstack(list(map_blocks(compare, source, gene_blocks(genes, _BLOCK), piece.section.n_jobs)))
-        products, squares = products + sums[0], squares + sums[1]
-        reference_squares += float((reference**2).sum())
-        advance(1 / len(pieces))
-    if reference_squares == 0:
-        raise ValueError("The genes in like do not vary, so they have no pattern to compare with.")
-    varies = squares > 0
-    return _table(study, genes[varies], products[varies] / np.sqrt(squares[varies] * reference_squares), None)
+@dataclass(frozen=True)
+class Likeness(Tool):
+    """Correlates one half of each patch with the other, so that a known gene gains nothing from its own noise."""
+
+    like: str | Sequence[str]
+
+    name = "modules"
+    question = Question("likeness", "likeness to known genes", "which genes have the pattern of the known ones")
+    default_key = "modules_like"
+
+    def compute(self, call: Call) -> Result:
+        known = np.unique(gene_positions(call.spots.table, self.like, "like"))
+        inputs = call.read()
+        genes = usable_genes(inputs)
+        if not len(genes) or not inputs.roles.finite[known].all():
+            raise ValueError("The known genes, and some of the others, must be finite and unmasked.")
+        products, squares, reference_squares = np.zeros(len(genes)), np.zeros(len(genes)), 0.0
+        pieces = [piece for piece in inputs.pieces if piece.section.n_spots > 1]
+        for piece in pieces:
+            patches = Patches.of(piece.section)
+            with piece.open() as source:
+                reference = unit_rows(patches.profiles(source.read(known))).mean(axis=0)[::-1]
+                compare = partial(_products_with, patches, reference)
+                sums = np.hstack(list(map_blocks(compare, source, gene_blocks(genes, _BLOCK), call.n_jobs)))
+            products, squares = products + sums[0], squares + sums[1]
+            reference_squares += float((reference**2).sum())
+            call.advance(1 / len(pieces))
+        if reference_squares == 0:
+            raise ValueError("The genes in like do not vary, so they have no pattern to compare with.")
+        varies = squares > 0
+        table = _table(inputs, genes[varies], products[varies] / np.sqrt(squares[varies] * reference_squares), None)
+        params = {"like": list(inputs.genes[known]), "effect": "Correlation with the known genes' pattern"}
+        return Result({"genes": table}, params)
 
 
 def _products_with(patches: Patches, reference: FloatArray, block: Block) -> FloatArray:

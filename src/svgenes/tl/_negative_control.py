@@ -1,27 +1,26 @@
 """A method's false calls on null copies of the user's own tissue."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from svgenes._call.compute import run_on_study
-from svgenes._call.request import Request, Seed, category_of, seed_from
+from svgenes._call.call import Call
+from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.request import Request, Seed, category_of, question_of
 from svgenes._checks import require_choice
 from svgenes._engine.significance import SignificanceRule
-from svgenes._read.container import target_of
+from svgenes._model.questions import Question
+from svgenes._read.container import table_of
 from svgenes._read.derived_tables import with_counts
-from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._read.study import Inputs, read_study
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._read.study import Inputs
 from svgenes._results.outputs import refuse_drawn_labels
-from svgenes._results.store import Run, check_key, stored_runs, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
+from svgenes._results.run import Result
+from svgenes._results.store import read_run
 from svgenes._types import FloatArray
 from svgenes.datasets._flat import redraw_flat
 from svgenes.methods import Method
@@ -39,6 +38,7 @@ def negative_control(
     *,
     nulls: str | Sequence[str] | None = None,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -100,43 +100,51 @@ def negative_control(
     asked = replace(selection, cell_type_key=None) if hides_types else selection
     configured = resolve(method, category_of(asked), options)
     request = Request(configured, asked, SignificanceRule(fdr, min_effect, n_top_genes), n_perms)
-    key = "negative_control" if key_added is None else check_key(key_added)
-    kinds, seed, threads = _kinds(nulls, selection), seed_from(rng), count_threads(n_jobs)
+    tool = NegativeControl(request, _kinds(nulls, selection), nulls is not None)
+    result = run_tool(tool, data, selection, key_added=key_added, rng=rng, n_jobs=n_jobs, copy=copy)
+    return result if copy else read_run(table_of(data, table_key), key_added or tool.name).tables["summary"].copy()
 
-    layout = read_layout(data, selection)
-    proportions = layout.proportions
-    if hides_types:
-        layout = replace(layout, selection=asked, proportions=None, groups=())
-    request.check_size(layout)
-    stored_runs(layout.table)
-    if domain_key is not None:
-        refuse_drawn_labels(layout.table, domain_key)
-    needs = request.needs
-    if nulls is not None and (redrawn := [kind for kind in kinds if kind != SHUFFLED]):
-        needs = replace(needs, counts_for=f"nulls={redrawn[0]!r}")
-    read = partial(read_study, needs=needs, seed=seed, n_jobs=threads)
 
-    def studies() -> Iterator[tuple[str, Inputs]]:
-        yield OBSERVED, (study := read(layout))
-        for kind in kinds:
-            random = np.random.default_rng([seed, 1 + _NULLS.index(kind)])
+@dataclass(frozen=True)
+class NegativeControl(Tool):
+    """Runs one request on the data and on each null copy."""
+
+    request: Request
+    nulls: list[str]
+    #: Whether the user named the copies, so that one which cannot be made is an error.
+    nulls_named: bool
+
+    name = "negative_control"
+    ranks_genes = False
+
+    @property
+    def question(self) -> Question:
+        return question_of(self.request.selection)
+
+    def compute(self, call: Call) -> Result:
+        request, spots = self.request, call.spots
+        request.check_size(spots)
+        refuse_drawn_labels(spots.table, spots.selection.domain_key)
+        if spots.proportions is not None and request.question != "cell_type":
+            call = call.on(replace(spots, selection=request.selection, proportions=None, groups=()))
+        needs, share = request.needs, 1 / (1 + len(self.nulls))
+        if self.nulls_named and (redrawn := [kind for kind in self.nulls if kind != SHUFFLED]):
+            needs = replace(needs, counts_for=f"nulls={redrawn[0]!r}")
+
+        inputs = call.read(needs)
+        runs = {OBSERVED: call.test(request, inputs, share=share)}
+        for kind in self.nulls:
+            random = np.random.default_rng([call.seed, 1 + _NULLS.index(kind)])
             if kind == SHUFFLED:
-                yield kind, _shuffled(study, random)
-            elif study.matrix.summary.is_counts:
-                counts = redraw_flat(study, proportions if kind == CELL_TYPES else None, random, threads)
-                yield kind, read(with_counts(layout, counts))
+                runs[kind] = call.test(request, _shuffled(inputs, random), share=share)
+            elif inputs.matrix.summary.is_counts:
+                proportions = spots.proportions if kind == CELL_TYPES else None
+                flat = call.on(with_counts(call.spots, redraw_flat(inputs, proportions, random, call.n_jobs)))
+                runs[kind] = flat.test(request, flat.read(needs), share=share)
             else:
                 logger.warning("The null copy %r needs raw counts and is left out; pass them with layer=.", kind)
-
-    def work(advance: Callable[[float], None]) -> dict[str, Run]:
-        return {kind: run_on_study(study, request, advance) for kind, study in studies()}
-
-    runs = with_progress(work, label="negative_control", total=1 + len(kinds))
-    tables = _tables(runs, request.rule)
-    params = {"function": "negative_control", "nulls": list(runs)[1:], "cell_type_key": cell_type_key, "ranks": False}
-    result, table = target_of(data, table_key, copied=copy)
-    write_run(table, key, Run(runs[OBSERVED].params | params, tables))
-    return result if copy else tables["summary"].copy()
+        params = {"nulls": list(runs)[1:], "cell_type_key": spots.selection.cell_type_key}
+        return Result(_tables(runs, request.rule), runs[OBSERVED].params | params)
 
 
 def _kinds(nulls: str | Sequence[str] | None, selection: Selection) -> list[str]:
@@ -164,7 +172,7 @@ def _shuffled(study: Inputs, rng: np.random.Generator) -> Inputs:
     return replace(study, pieces=pieces)
 
 
-def _comparable_score(run: Run) -> FloatArray:
+def _comparable_score(run: Result) -> FloatArray:
     """Scores joined from several parts are mean ranks, which say nothing about another run; so take the parts' mean."""
     genes = run.tables["genes"]
     finest = ("library_groups", "libraries", "groups") if "mean_rank" in genes else ("genes",)
@@ -172,7 +180,7 @@ def _comparable_score(run: Run) -> FloatArray:
     return pd.DataFrame(parts["score"].to_numpy().reshape(-1, len(genes))).mean().to_numpy()
 
 
-def _evidence(run: Run, rule: SignificanceRule) -> FloatArray:
+def _evidence(run: Result, rule: SignificanceRule) -> FloatArray:
     """Per gene, a strength that can be compared between runs; NaN if the gene could not be called at any threshold."""
     genes = run.tables["genes"]
     strength = -genes["log10_pval"].to_numpy() if genes["pval"].notna().any() else _comparable_score(run)
@@ -197,7 +205,7 @@ def _empirical_fdr(observed: FloatArray, null: FloatArray) -> FloatArray:
     return rates
 
 
-def _tables(runs: dict[str, Run], rule: SignificanceRule) -> dict[str, pd.DataFrame]:
+def _tables(runs: dict[str, Result], rule: SignificanceRule) -> dict[str, pd.DataFrame]:
     observed = runs[OBSERVED].tables["genes"]
     evidence = {kind: _evidence(run, rule) for kind, run in runs.items()}
     n_calls = int(observed["significant"].sum())
