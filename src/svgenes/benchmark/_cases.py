@@ -71,15 +71,21 @@ class Case:
 
 
 def default_datasets(category: Category, seed: int, n_jobs: int) -> dict[str, AnnData]:
-    """Spots on a lattice and sparse single cells, with patterns faint enough to tell methods apart."""
+    """Spots on a lattice and sparse single cells, with patterns faint enough to tell methods apart.
+
+    Cell-type methods also meet both tissues with the faults of real ones: errors in the proportions, and spill-over.
+    """
     patterns = (*SHAPE_NAMES, DOMAIN) if category == "overall" else None
     faint, clear = {"overall": (0.1, 0.5), "cell_type": (0.3, 1.0), "domain": (0.03, 0.3)}[category]
     n_genes = 800 if category == "overall" else 400
     draw = partial(simulate, n_genes=n_genes, category=category, patterns=patterns, spatial_fraction=0.3, n_jobs=n_jobs)
-    return {
-        "spots": draw(1000, strength=(faint, clear), n_sections=2, rng=seed),
-        "cells": draw(2000, strength=(1.5 * faint, 1.5 * clear), layout="scattered", mean_count=0.3, rng=seed + 1),
-    }
+    spots = partial(draw, 1000, strength=(faint, clear), n_sections=2, rng=seed)
+    cells = partial(draw, 2000, strength=(1.5 * faint, 1.5 * clear), layout="scattered", mean_count=0.3, rng=seed + 1)
+    tissues = {"spots": spots(), "cells": cells()}
+    if category == "cell_type":
+        tissues["deconvolved spots"] = spots(proportion_error=0.3)
+        tissues["segmented cells"] = cells(spillover=0.2, mean_count=1.0)
+    return tissues
 
 
 def read_case(data: Data, given: Selection, category: Category, seed: int, n_jobs: int) -> Case:

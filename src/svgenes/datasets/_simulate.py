@@ -13,6 +13,7 @@ from svgenes._read.selection import Data, LibraryKey, Selection
 from svgenes._runtime.threads import count_threads, serial_blas
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._counts import draw_counts
+from svgenes.datasets._faults import add_proportion_errors, add_spillover, with_background
 from svgenes.datasets._patterns import PATTERN_NAMES, PATTERNS_BY_CATEGORY, Patterns, plant
 from svgenes.datasets._scaffold import Scaffold, add_anatomy, copied_scaffold, invented_scaffold
 from svgenes.datasets._tissue import Arrangement
@@ -41,6 +42,9 @@ def simulate(
     n_cell_types: int = _N_CELL_TYPES,
     mean_count: float | None = None,
     depth_variation: float | None = None,
+    spillover: float = 0,
+    background: float = 0,
+    proportion_error: float = 0,
     template: "Data | None" = None,
     layer: str | None = None,
     spatial_key: str = "spatial",
@@ -87,6 +91,14 @@ def simulate(
         The mean count of a gene in a spot. By default 1.5, falling to 0.1 for a million spots as it does in practice.
     depth_variation
         The standard deviation of the smooth part of log depth; by default 0.35. At 0, depth is not spatial.
+    spillover
+        The share of each cell's molecules that are counted in one of its six nearest neighbours. Segmentation
+        misplaces 0.1 to 0.3.
+    background
+        The mean count that every gene gains in a spot, which differs between 25 fields of view. Forty control probes
+        that measure it are added after the genes.
+    proportion_error
+        How far ``obsm["proportions"]`` is from the truth, from 0 to 1. At 0.3 the two have a correlation of about 0.8.
     template
         Real counts, as an AnnData or a SpatialData, whose positions, sections, depth, gene means and dispersions are
         kept. So are the fitted patterns of some of its most patterned genes, unless ``patterns`` or another
@@ -115,7 +127,8 @@ def simulate(
     shape |= {"mean_count": mean_count, "depth_variation": depth_variation}
     given = {name: value for name, value in shape.items() if value is not None}
     counts = {"n_genes": n_genes, "n_conditions": n_conditions, "n_domains": n_domains, "n_cell_types": n_cell_types}
-    _check_numbers(given | counts | {"spatial_fraction": spatial_fraction})
+    faults = {"spillover": spillover, "background": background, "proportion_error": proportion_error}
+    _check_numbers(given | counts | faults | {"spatial_fraction": spatial_fraction})
     kinds, strengths = _kinds(category, patterns), _strength_range(strength)
     random, n_jobs = np.random.default_rng(rng), count_threads(n_jobs)
 
@@ -129,9 +142,9 @@ def simulate(
             raise ValueError(f"{next(iter(given))} cannot be set, as the template decides it.")
         else:
             keeps_patterns = patterns is None and category == "overall"
-            if keeps_patterns and (n_domains, n_cell_types) != (_N_DOMAINS, _N_CELL_TYPES):
+            if keeps_patterns and (n_domains, n_cell_types, proportion_error) != (_N_DOMAINS, _N_CELL_TYPES, 0):
                 raise ValueError(
-                    "n_domains and n_cell_types do not apply to a template's own patterns; "
+                    "proportion_error, n_domains and n_cell_types do not apply to a template's own patterns; "
                     "ask for planted ones with patterns or category."
                 )
             tissue = copied_scaffold(
@@ -148,7 +161,11 @@ def simulate(
         condition = np.where(is_conditional, random.integers(n_conditions, size=len(graded)), -1)
         add_truth(tissue, planted, graded, condition, n_conditions)
         tissue.adata.X = _draw(tissue, planted, _by_section(tissue, graded, condition, random), random, n_jobs)
-    return tissue.adata
+        if spillover:
+            add_spillover(tissue, spillover, random, n_jobs)
+        if proportion_error:
+            add_proportion_errors(tissue, proportion_error, random)
+        return with_background(tissue, background, random, n_jobs) if background else tissue.adata
 
 
 def _by_section(tissue: Scaffold, graded: FloatArray, condition: IntArray, rng: np.random.Generator) -> FloatArray:
@@ -194,6 +211,7 @@ def _draw(
 
 def _check_numbers(arguments: dict[str, Any]) -> None:
     ranges = {"spatial_fraction": (0, 1), "depth_variation": (0, 3), "mean_count": (1e-6, 1e5)}
+    ranges |= {"spillover": (0, 1), "background": (0, 1e3), "proportion_error": (0, 1)}
     for name, value in arguments.items():
         if name in ranges and not (isinstance(value, Real) and ranges[name][0] <= float(value) <= ranges[name][1]):
             raise ValueError(f"{name} must be from {ranges[name][0]:g} to {ranges[name][1]:g}, not {value!r}.")
