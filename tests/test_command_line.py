@@ -1,11 +1,18 @@
+import io
+import subprocess
+import sys
+
 import anndata as ad
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import svgenes as svg
 from svgenes.__main__ import main
 from tissues import run
+from vendor_folders import write_merscope
 
 
 @pytest.fixture(autouse=True)
@@ -64,3 +71,86 @@ def test_any_argument_can_be_an_option(tissue):
     svg.tl.detect(tissue, within="domain", covariates="cell_type")
     expected = svg.get.results(tissue, by="group")["score"]
     np.testing.assert_allclose(pd.read_csv("in_multiscale_within.csv")["score"], expected)
+
+
+def test_names_that_a_spreadsheet_would_run_stay_text(tissue):
+    names = ["=1+1", "+A", "-B", "@SUM(A1)"]
+    tissue.var_names = [*names, *tissue.var_names[4:]]
+    tissue.obs["domain"] = tissue.obs["domain"].cat.rename_categories({"L1": "=L1"})
+    tissue.write_h5ad("odd.h5ad")
+    assert main(["detect", "odd.h5ad", "--domain-key", "domain", "--table", "odd.csv"]) == 0
+    table = pd.read_csv("odd.csv")
+    assert {f"'{name}" for name in names} < set(table["gene"])
+    assert set(table["group"]) == {"'=L1", "L2/3", "white matter"}
+    assert table["effect"].min() < 0  # Negative numbers are still numbers.
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*[Zz]arr:UserWarning")
+@pytest.mark.parametrize(
+    ("owner", "writer", "error", "status"),
+    [
+        (pd.DataFrame, "to_csv", OSError(28, "No space left on device"), 1),
+        (ad.AnnData, "write_zarr", KeyboardInterrupt(), 130),
+        (Figure, "savefig", OSError(28, "No space left on device"), 1),
+    ],
+)
+def test_a_failed_write_leaves_nothing_half_written(folder, monkeypatch, owner, writer, error, status):
+    def write_then_fail(*arguments, **options):
+        original(*arguments, **options)
+        raise error
+
+    original = getattr(owner, writer)
+    monkeypatch.setattr(owner, writer, write_then_fail)
+    for name in ("old.csv", "old.png"):
+        (folder / name).write_text("mine")
+    arguments = ["--table", "old.csv", "--figure", "old.png", "--output", "new.zarr", "--force"]
+    assert main(["detect", "in.h5ad", *arguments]) == status
+    assert (folder / "old.png").read_text() == "mine"
+    assert ((folder / "old.csv").read_text() == "mine") == (writer == "to_csv")
+    expected = {"in.h5ad", "old.csv", "old.png"} | ({"new.zarr"} if writer == "savefig" else set())
+    assert {path.name for path in folder.iterdir()} == expected
+
+
+def test_a_full_disk_under_an_h5ad_is_an_error_and_no_crash(folder):
+    pytest.importorskip("resource")
+    program = (
+        "import anndata, pathlib, resource; from svgenes.io._containers import write_container\n"
+        "data = anndata.read_h5ad('in.h5ad'); resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))\n"
+        "try: write_container(data, pathlib.Path('out.h5ad'), None)\n"
+        "except OSError as error: print(error)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "out.h5ad could not be written" in done.stdout
+    assert [path.name for path in folder.iterdir()] == ["in.h5ad"]
+
+
+@pytest.mark.parametrize("option", ["--table=locked/t.csv", "--figure=locked/f.png", "--output=locked/o.h5ad"])
+def test_outputs_are_checked_before_computing(folder, monkeypatch, capsys, option):
+    def deny_locked(dir):  # Permissions would not stop a test that runs as root.
+        if dir.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return io.BytesIO()
+
+    (folder / "locked").mkdir()
+    monkeypatch.setattr("svgenes.io._destination.TemporaryFile", deny_locked)
+    monkeypatch.setattr(svg.tl, "detect", lambda *_, **__: pytest.fail("The work began."))
+    assert main(["detect", "in.h5ad", option]) == 1
+    assert "cannot be written: Permission denied" in capsys.readouterr().err
+
+
+def test_files_that_are_no_anndata_are_named_as_such(folder, capsys):
+    with h5py.File("other.h5ad", "w") as file:
+        file["weights"] = [1, 2]
+    (folder / "cut.h5ad").write_bytes((folder / "in.h5ad").read_bytes()[:5000])
+    assert main(["detect", "other.h5ad"]) == main(["detect", "cut.h5ad"]) == 1
+    first, second = capsys.readouterr().err.splitlines()
+    assert "neither an AnnData nor a 10x count matrix. It holds: weights" in first
+    assert "damaged or incomplete" in second
+
+
+def test_results_may_go_into_an_instruments_folder_but_replace_none_of_its_files(folder, capsys):
+    write_merscope(folder / "region")
+    assert main(["detect", "region", "--table", "region/genes.csv"]) == 0
+    assert main(["detect", "region", "--table", "region/cell_metadata.csv", "--force"]) == 1
+    assert "would change the input" in capsys.readouterr().err

@@ -17,6 +17,7 @@ _TEXT_ARGUMENTS = (
     *("connectivity_key", "cell_type_key", "domain_key", "within", "library_key", "key_added"),
 )
 _NUMBER_ARGUMENTS = {"fdr": float, "min_effect": float, "n_top_genes": int, "n_perms": int, "rng": int, "n_jobs": int}
+_FIGURES = (".png", ".pdf", ".svg", ".jpg")
 _SHOWN_COLUMNS = ["score", "padj", "effect", "significant"]
 
 
@@ -29,8 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--figure", type=Path, default=Path("svgenes_demo.png"), help="default: %(default)s")
     demo.set_defaults(run=_demo)
 
-    detect = commands.add_parser("detect", help="find the genes of an .h5ad or .zarr")
-    detect.add_argument("input", type=Path, help="an AnnData or a SpatialData; it is never changed")
+    detect = commands.add_parser("detect", help="find the genes of a folder or file, and write a table and a figure")
+    _add_input(detect)
     detect.add_argument("--method", default="multiscale", help="default: %(default)s")
     detect.add_argument("--table", type=Path, help="a .csv or .tsv; default: INPUT_METHOD.csv in this folder")
     detect.add_argument("--figure", type=Path, help="a .png, .pdf or .svg; default: INPUT_METHOD.png in this folder")
@@ -52,6 +53,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_input(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "input", type=Path, help="an instrument's folder, an .h5ad or .zarr, or a table; never changed"
+    )
+    command.add_argument("--positions", type=Path, metavar="TABLE", help="the positions, for a plain table of counts")
+    command.add_argument("--bin-size", type=float, metavar="NUMBER", help="for Visium HD, Stereo-seq or molecules")
+
+
 def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -63,6 +72,9 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def _demo(args: argparse.Namespace) -> None:
+    from svgenes.io._destination import check_destination
+
+    check_destination(args.figure, _FIGURES)
     adata = svg.datasets.simulate()
     svg.tl.detect(adata)
     print(f"A simulated tissue of {adata.n_obs:,} spots, with {adata.var['is_spatial'].sum()} planted genes.")
@@ -72,18 +84,19 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _detect(args: argparse.Namespace) -> None:
-    from svgenes.io._files import check_destination, read_file, write_file
+    from svgenes.io._containers import write_container
+    from svgenes.io._spreadsheets import write_delimited
 
     names = {*_TEXT_ARGUMENTS, *_NUMBER_ARGUMENTS, "covariates"}
     given = {name: value for name, value in vars(args).items() if name in names} | dict(args.option)
     question = [name.removesuffix("_key") for name in ("cell_type_key", "domain_key", "within") if name in given]
-    stem = "_".join([args.input.resolve().stem, args.method, *question])
+    stem = "_".join([_stem(args.input), args.method, *question])
     table, figure = args.table or Path(f"{stem}.csv"), args.figure or Path(f"{stem}.png")
-    check_destination(table, args.input, (".csv", ".tsv"), may_exist=args.force)
-    check_destination(figure, args.input, (".png", ".pdf", ".svg", ".jpg"), may_exist=args.force)
+    _check_output(table, args, (".csv", ".tsv"), may_exist=args.force)
+    _check_output(figure, args, _FIGURES, may_exist=args.force)
     if args.output:
-        check_destination(args.output, args.input, (".h5ad", ".zarr"), may_exist=False)
-    data = read_file(args.input)
+        _check_output(args.output, args, (".h5ad", ".zarr"), may_exist=False)
+    data = _read(args)
 
     table_key = given.get("table_key")
     svg.tl.detect(data, args.method, copy=False, **given)
@@ -91,12 +104,42 @@ def _detect(args: argparse.Namespace) -> None:
     results = svg.get.results(data, table_key=table_key).reset_index()
     if "group" in results:
         results = svg.get.results(data, by="group", table_key=table_key)
-    results.to_csv(table, sep="\t" if table.suffix.lower() == ".tsv" else ",", index=False)
+    write_delimited(results, table)
     print(f"Wrote {table}")
     if args.output:
-        write_file(data, args.output, table_key)
+        write_container(data, args.output, table_key)
         print(f"Wrote {args.output}")
     _draw(data, table_key, figure)
+
+
+def _stem(path: Path) -> str:
+    """The input's name, for the files that are named after it."""
+    path = path.resolve()
+    return Path(path.name.removesuffix(".gz")).stem if path.is_file() else path.name.removesuffix(".zarr")
+
+
+def _check_output(path: Path, args: argparse.Namespace, suffixes: Sequence[str], *, may_exist: bool) -> None:
+    """Refuse, before any work, a path that would change the input or replace a file unasked, or cannot be written."""
+    from svgenes.io._containers import is_zarr
+    from svgenes.io._destination import check_destination
+
+    for source in filter(None, (args.input, args.positions)):
+        # A new file may go into an instrument's folder, but none of the tables and images there may be replaced.
+        may_be_input = is_zarr(source) or (path.exists() and path.suffix.lower() not in (".html", ".xlsx"))
+        is_inside = path.resolve().is_relative_to(source.resolve()) and may_be_input
+        if is_inside or (path.exists() and source.exists() and path.samefile(source)):
+            raise ValueError(f"{path} would change the input; choose another name.")
+    check_destination(path, suffixes)
+    if path.exists() and not may_exist:
+        raise FileExistsError(
+            f"{path} exists; choose another name. --force replaces a table, figure or report, never data."
+        )
+
+
+def _read(args: argparse.Namespace) -> "Data":
+    from svgenes.io._read import read_data
+
+    return read_data(args.input, positions=args.positions, bin_size=args.bin_size)
 
 
 def _summarise(data: "Data", table_key: str | None) -> None:
@@ -108,9 +151,12 @@ def _summarise(data: "Data", table_key: str | None) -> None:
 def _draw(data: "Data", table_key: str | None, path: Path) -> None:
     from matplotlib import pyplot as plt
 
+    from svgenes.io._destination import replacing
+
     plt.switch_backend("agg")
     svg.pl.genes(data, table_key=table_key, show=False)
-    plt.gcf().savefig(path, dpi=150)
+    with replacing(path) as draft:
+        plt.gcf().savefig(draft, dpi=150)
     plt.close()
     print(f"Wrote {path}")
 

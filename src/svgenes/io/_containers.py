@@ -1,0 +1,67 @@
+"""AnnData and SpatialData on disk."""
+
+from pathlib import Path
+
+import anndata
+import h5py
+from anndata import AnnData
+
+from svgenes._read.container import is_spatialdata, table_of
+from svgenes._read.selection import Data
+from svgenes.io._destination import replacing
+
+
+def is_zarr(path: Path) -> bool:
+    """Whether this is the root of a Zarr store, of either version."""
+    return (path / ".zgroup").is_file() or (path / "zarr.json").is_file()
+
+
+def read_zarr(path: Path) -> Data:
+    """The AnnData or the SpatialData in a Zarr store."""
+    if (path / "obs").is_dir():
+        return anndata.read_zarr(path)
+    if not (path / "tables").is_dir():
+        raise ValueError(f"{path} is not the Zarr store of an AnnData, or of a SpatialData with a table.")
+    import spatialdata
+
+    return spatialdata.read_zarr(path)
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    """An HDF5 file, opened for reading."""
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        raise ValueError(f"{path} is not an HDF5 file, or is damaged or incomplete ({error}).") from None
+
+
+def holds_anndata(path: Path) -> bool:
+    """True for the HDF5 file of an AnnData and False for a 10x matrix, whatever its name. Any other is refused."""
+    with open_hdf5(path) as file:
+        if "obs" in file and "var" in file:
+            return True
+        if "matrix/features" in file:
+            return False
+        found = ", ".join(list(file)[:8]) or "nothing"
+    raise ValueError(f"{path} is an HDF5 file, but neither an AnnData nor a 10x count matrix. It holds: {found}.")
+
+
+def write_container(data: Data, path: Path, table_key: str | None) -> None:
+    """Write an AnnData, or a whole SpatialData to ``.zarr`` and its table alone to ``.h5ad``."""
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".h5ad":
+            _write_h5ad(table_of(data, table_key), draft)
+        elif is_spatialdata(data):
+            data.write(draft, update_sdata_path=False)
+        else:
+            data.write_zarr(draft)
+
+
+def _write_h5ad(table: AnnData, path: Path) -> None:
+    # When a write to a file of its own fails, as on a full disk, HDF5 cannot close the file and crashes Python.
+    # Through a Python file object, the failure is an ordinary OSError.
+    table.strings_to_categoricals()
+    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+        anndata.io.write_elem(file, "/", table)
+        if table.raw is None:
+            file.pop("raw", None)  # As write_h5ad leaves it out; older versions cannot read an empty one.

@@ -1,0 +1,143 @@
+"""Text tables as people save them: any usual separator, a title above the header, compressed or not."""
+
+import csv
+import gzip
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+_SEPARATORS = "\t;,| "
+#: Lines from which the layout is worked out.
+_HEAD = 60
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_GROUPED_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_CELLS_AT_ONCE = 20_000_000
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A UTF-8 file, through gzip if its name says so. Faults in reading it are reported with its name."""
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'.") from None
+    except (EOFError, csv.Error, gzip.BadGzipFile, pd.errors.ParserError) as error:
+        raise ValueError(f"{path} is damaged or incomplete: {str(error).strip()}") from None
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """How a text table is laid out."""
+
+    path: Path
+    separator: str
+    decimal: str
+    #: The lines above the first row of values.
+    n_skipped: int
+    #: One for each column; empty where the file gives none.
+    names: list[str]
+    #: The lines above the header.
+    preamble: list[str]
+
+    @classmethod
+    def of(cls, path: Path, *, header_is_optional: bool = False) -> "TextTable":
+        """Work out the layout from the first lines. An optional header is told from values by having no number."""
+        with open_text(path) as stream:
+            lines = [line.rstrip("\n") for line in islice(stream, _HEAD)]
+            separator, rows, width = max((_split(lines, separator) for separator in _SEPARATORS), key=_fit)
+        # R leaves out the name of the first column. Titles and comments have fewer fields, or all but one are empty.
+        is_row = [len(row) >= max(width - 1, 2) and sum(map(bool, row)) > min(1, width - 2) for row in rows]
+        starts = [number for number, found in enumerate(is_row) if found and not _is_comment(rows[number])]
+        if width < 2 or not starts:
+            raise ValueError(f"{path} is not a table with columns separated by commas, tabs, semicolons or spaces.")
+        first = starts[0]
+        if first and is_row[first - 1] and _are_values(rows[first]):
+            first -= 1  # The header itself starts with "#", as numpy writes it.
+        header = [rows[first][0].lstrip("# "), *rows[first][1:]]
+        has_header = not (header_is_optional and _are_values(header))
+        names = [""] * (width - len(header)) + header if has_header else [""] * width
+        decimal = "." if separator == "," else _decimal_mark(path, rows[first + has_header :])
+        return cls(path, separator, decimal, first + has_header, names, lines[:first])
+
+    def chunks(self, text: Collection[int] = ()) -> Iterator[pd.DataFrame]:
+        """The rows, some at a time, with numbered columns. The columns in ``text`` are never taken for numbers."""
+        options: dict[str, Any] = {"sep": r"\s+" if self.separator == " " else self.separator, "decimal": self.decimal}
+        # A gene may be called NA or None, so only an empty field is missing.
+        options |= {"keep_default_na": False, "na_values": [""], "dtype": dict.fromkeys(text, object)}
+        options |= {"names": range(len(self.names)), "chunksize": _CELLS_AT_ONCE // len(self.names) + 1}
+        with open_text(self.path) as stream:
+            for _ in range(self.n_skipped):
+                stream.readline()
+            with pd.read_csv(stream, header=None, skipinitialspace=True, low_memory=False, **options) as reader:
+                for chunk in reader:
+                    chunk = chunk.dropna(how="all")
+                    for number in text:
+                        chunk[number] = chunk[number].fillna("").astype(str).str.strip()
+                    yield chunk
+
+
+def _split(lines: list[str], separator: str) -> tuple[str, list[list[str]], int]:
+    """The lines' fields under this separator, and their usual number."""
+    lines = [line.strip() if separator == " " else line for line in lines]
+    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    return separator, [[field.strip() for field in row] for row in rows], width
+
+
+def _fit(split: tuple[str, list[list[str]], int]) -> int:
+    """The lines that have the usual number of fields, or one fewer. Among equals, the first separator wins."""
+    _, rows, width = split
+    return sum(len(row) > 1 and 0 <= width - len(row) <= 1 for row in rows) // 2
+
+
+def _are_values(row: list[str]) -> bool:
+    return all(_NUMBER.fullmatch(field) for field in row[1:] if field)
+
+
+def _is_comment(row: list[str]) -> bool:
+    return row[0].startswith("#")
+
+
+def _decimal_mark(path: Path, rows: list[list[str]]) -> str:
+    with_comma = [field for row in rows for field in row if "," in field and _DECIMAL_COMMA.fullmatch(field)]
+    if with_comma and all(_GROUPED_OR_DECIMAL.fullmatch(field) for field in with_comma):
+        raise ValueError(
+            f"{path}: the comma in {with_comma[0]!r} may mark decimals or thousands. "
+            "Save the table with decimal points and without thousands separators."
+        )
+    return "," if with_comma else "."
+
+
+def read_frame(path: Path, *, text: bool = False) -> pd.DataFrame:
+    """A whole text or Parquet table. Columns without a name are numbered; ``text`` keeps the first one as written."""
+    if path.suffix.lower() == ".parquet":
+        return pd.read_parquet(path)
+    table = TextTable.of(path, header_is_optional=True)
+    frame = pd.concat(table.chunks([0] if text else []), ignore_index=True)
+    frame.columns = [name or number for number, name in enumerate(table.names)]
+    empty = [isinstance(name, int) and column.isna().all() for name, column in frame.items()]
+    return frame.loc[:, ~(pd.Series(empty).to_numpy() | frame.columns.duplicated())]
+
+
+def as_numbers(frame: pd.DataFrame, source: object, row_names: Any) -> pd.DataFrame:
+    """Refuse a table that holds anything but numbers and empty fields, and say where."""
+    for name in frame.select_dtypes(exclude="number"):
+        numbers = pd.to_numeric(frame[name], errors="coerce")
+        if (is_bad := (numbers.isna() & frame[name].notna() & ~frame[name].isin(["NA", "NaN", "nan"]))).any():
+            row = is_bad.to_numpy().argmax()
+            raise ValueError(
+                f"{source}: {frame[name].iloc[row]!r}, in row {row_names[row]!r} and column {name!r}, is not a number."
+            )
+        frame = frame.copy(deep=False)
+        frame[name] = numbers
+    return frame
