@@ -1,0 +1,208 @@
+"""What Celina and STANCE share: each cell type's expression is a constant plus a Gaussian process."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from svgenes._checks import require_number
+from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._space.splines import patches
+from svgenes._stats.blocks import dense_genes
+from svgenes._stats.centred import Centred
+from svgenes._stats.design import orthonormal_basis
+from svgenes._stats.kernel_tests import ScoreTest
+from svgenes._stats.multiple import simes
+from svgenes._stats.spectrum import Spectrum
+from svgenes._stats.tails import log_chi2_tail
+from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
+from svgenes.methods import Method, Section, UntestableSectionError, status_where
+from svgenes.methods._base import OK
+
+#: The kernels' factors take up to 3 kB per spot.
+MAX_SPOTS = 500_000
+_FEWEST_SPOTS = 10
+_MIN_COUNTS = 10
+_FEW_COUNTS = "too few counts"
+
+
+def kernel_factors(
+    points: FloatArray, kernels: Sequence[Callable[[FloatArray], FloatArray]], n_landmarks: int, tolerance: float
+) -> list[FloatArray]:
+    """For each function of distance, spots x modes ``F`` with ``F F'`` near its kernel matrix (Nyström's method).
+
+    Modes are dropped whose eigenvalue is below ``tolerance`` times the third largest; the first is nearly constant.
+    """
+    landmarks = patches(points, n_landmarks)[1]
+    factors = []
+    for kernel in kernels:
+        values, vectors = np.linalg.eigh(kernel(cdist(landmarks, landmarks)))
+        kept = values > max(tolerance * values[-3], 1e-10 * values[-1])
+        to_modes = vectors[:, kept] / np.sqrt(values[kept])
+        pieces = np.array_split(points, len(points) // 4096 + 1)
+        factors.append(np.vstack([kernel(cdist(piece, landmarks)) @ to_modes for piece in pieces]))
+    return factors
+
+
+def log_matched_tail(statistic: FloatArray, trace: FloatArray | float, square_trace: FloatArray | float) -> FloatArray:
+    """Satterthwaite's tail of a Gaussian quadratic form: the scaled chi-square with its mean and variance."""
+    return log_chi2_tail(statistic * trace / square_trace, trace**2 / square_trace)
+
+
+@dataclass(frozen=True, eq=False)
+class TypeKernel:
+    """One kernel, weighted by one cell type's share of each spot, less what the types' constants explain."""
+
+    test: ScoreTest
+    #: The factor's modes x this kernel's, in ascending order of eigenvalue.
+    turn: FloatArray
+    #: How much each spot's noise adds to the statistic's variance; it sums to one.
+    emphasis: FloatArray
+
+    @classmethod
+    def of(cls, factor: FloatArray, weight: FloatArray, constants: FloatArray) -> "TypeKernel | None":
+        """None if the constants leave nothing of it."""
+        stop_if_interrupted()
+        weighted = factor * weight[:, None]
+        least = 1e-10 * np.vdot(weighted, weighted)
+        weighted -= constants @ (constants.T @ weighted)
+        values, turn = np.linalg.eigh(weighted.T @ weighted)
+        values, turn = values[values > least], turn[:, values > least]
+        if not len(values):
+            return None
+        spectrum = Spectrum.of([(values, weighted @ (turn / np.sqrt(values)))])
+        return cls(ScoreTest.of(spectrum), turn, spectrum.diagonal(2) / (values @ values))
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Cell types that share spots: all of them for proportions, each alone for labels."""
+
+    spots: IntArray
+    #: The types that are tested, and their weights as types x spots.
+    types: IntArray
+    weights: FloatArray
+    #: Spots x orthonormal columns that span all types' weights.
+    constants: FloatArray
+    factors: list[FloatArray]
+    #: By tested type, then by kernel.
+    kernels: list[list[TypeKernel]]
+
+    @property
+    def df(self) -> int:
+        """The residuals' degrees of freedom."""
+        return len(self.spots) - self.constants.shape[1]
+
+    def residuals(self, values: FloatArray) -> FloatArray:
+        """Genes x own spots, from genes x all spots: what the types' constants leave."""
+        own = values.take(self.spots, axis=1)
+        return own - (own @ self.constants) @ self.constants.T
+
+    def projections(self, type_: int, residuals: FloatArray) -> list[FloatArray]:
+        """By kernel, genes x modes: their squares sum to the score statistic of the type's process."""
+        weighted = residuals * self.weights[type_]
+        return [weighted @ factor for factor in self.factors]
+
+    def shuffling_test(
+        self, type_: int, residuals: FloatArray, genes: Centred, projections: Sequence[FloatArray]
+    ) -> tuple[FloatArray, FloatArray]:
+        """Genes x kernels: the log p-values, and the standard deviation of the process over the type's cells."""
+        squares = residuals * residuals
+        log_p, deviation = [], []
+        for kernel, projection in zip(self.kernels[type_], projections):
+            test, values = kernel.test, kernel.test.eigenvalues
+            statistic = np.vecdot(projection, projection) - squares @ test.own * ((len(self.spots) - 1) / self.df)
+            # Shuffling takes the noise to be even, but a type's marker is noisier where the type is.
+            noisier = np.maximum(squares @ kernel.emphasis * len(self.spots) / genes.squares, 1)
+            log_p.append(test.log_tail(statistic / noisier, genes))
+            variance = np.maximum(statistic, 0) / (values @ values)
+            deviation.append(np.sqrt(variance * values.sum() / (self.weights[type_] @ self.weights[type_])))
+        return np.transpose(log_p), np.transpose(deviation)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A section's mixtures."""
+
+    section: Section
+    mixtures: list[Mixture]
+    #: Per cell type, ``"ok"`` or why it is not tested.
+    status: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomSurfaces(Method):
+    """A variance-component test for each cell type. A subclass gives the kernels, the values and the test."""
+
+    min_weight: float = 30
+
+    def __post_init__(self) -> None:
+        if self.min_weight != 0:
+            require_number("min_weight", self.min_weight)
+
+    def block_size(self, section: Section) -> int:
+        return int(np.clip(2**19 // section.n_spots, 16, 128))
+
+    @abstractmethod
+    def test(self, state: Any, block: Block) -> tuple[list[Columns], Columns]:
+        """Return for each mixture its columns, genes x tested types, and any columns of the table by gene.
+
+        The former include ``score``, ``log_pval`` and ``effect``.
+        """
+
+    def model(self, section: Section, factors: list[FloatArray]) -> Model:
+        """Weight each kernel by each cell type."""
+        weights = section.proportions
+        assert weights is not None
+        common = (weights.sum(axis=0) >= self.min_weight) & (np.count_nonzero(weights, axis=0) >= _FEWEST_SPOTS)
+        if not common.any():
+            raise UntestableSectionError(f"no cell type has a total weight of min_weight={self.min_weight:g}")
+        if (np.count_nonzero(weights, axis=1) == 1).all():
+            parts = [(np.flatnonzero(weights[:, type_]), np.array([type_])) for type_ in np.flatnonzero(common)]
+        elif section.n_spots > 2 * len(common):
+            parts = [(np.arange(section.n_spots), np.flatnonzero(common))]
+        else:
+            raise UntestableSectionError("too many cell types for the number of spots")
+
+        def mixture(part: tuple[IntArray, IntArray]) -> Mixture:
+            spots, types = part
+            constants, own = orthonormal_basis(weights[spots]), [factor[spots] for factor in factors]
+            found = {type_: [TypeKernel.of(f, weights[spots, type_], constants) for f in own] for type_ in types}
+            kernels = {type_: [k for k in each if k] for type_, each in found.items() if all(each)}
+            types = np.array(list(kernels), int)
+            return Mixture(spots, types, weights[spots].T[types], constants, own, list(kernels.values()))
+
+        mixtures = [each for each in section.map(mixture, parts) if len(each.types)]
+        if not mixtures:
+            raise UntestableSectionError("no cell type varies in position")
+        varies = np.isin(np.arange(len(common)), np.concatenate([each.types for each in mixtures]))
+        return Model(section, mixtures, status_where((~common, "too rare"), (~varies, "constant position")))
+
+    def score(self, state: Any, block: Block) -> Columns:
+        model: Model = state.model
+        tests, by_gene = self.test(state, block)
+        by_type: Columns = {}
+        for mixture, test in zip(model.mixtures, tests):
+            for name, values in test.items():
+                blank = np.full((block.shape[1], len(model.status)), np.nan)
+                by_type.setdefault(name, blank)[:, mixture.types] = values
+        skipped, few = model.status != OK, _too_few_counts(model.section, block)
+        failed = ~np.isfinite(by_type["score"] + by_type["log_pval"])
+        tested = ~(skipped | few | failed)
+        by_type = {name: np.where(tested, values, np.nan) for name, values in by_type.items()}
+        best = np.arange(len(tested)), np.where(tested, by_type["score"], -np.inf).argmax(axis=1)
+        return {
+            **{name: values[best] for name, values in by_type.items()},
+            "log_pval": simes(by_type["log_pval"]),
+            "status": status_where(((skipped | few).all(axis=1), _FEW_COUNTS)),
+            **by_gene,
+            **{f"group_{name}": values for name, values in by_type.items()},
+            "group_status": np.where(skipped, model.status, status_where((few, _FEW_COUNTS), (failed, "fit failed"))),
+        }
+
+
+def _too_few_counts(section: Section, block: Block) -> BoolArray:
+    return dense_genes(block) @ section.proportions < _MIN_COUNTS

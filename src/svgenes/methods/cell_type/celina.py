@@ -1,0 +1,157 @@
+"""Celina."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._space.splines import patches, thin_plate_basis
+from svgenes._stats.blocks import dense_genes
+from svgenes._stats.centred import Centred
+from svgenes._stats.design import Design, orthonormal_basis, solve
+from svgenes._stats.multiple import cauchy
+from svgenes._stats.search import RatioGrid, value_at
+from svgenes._types import Block, Columns, FloatArray
+from svgenes.methods import Info, Section, register
+from svgenes.methods.cell_type._random_surfaces import (
+    MAX_SPOTS,
+    Mixture,
+    Model,
+    RandomSurfaces,
+    kernel_factors,
+    log_matched_tail,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Noise:
+    """One type's published null: an intercept, its weight x, and noise proportional to ``1 + ratio * x**2``."""
+
+    weight: FloatArray
+    design: Design
+    grid: RatioGrid
+    #: Two x kernels x ratios: the logarithms of tr(PK) and of tr(PKPK).
+    log_traces: FloatArray
+
+    @classmethod
+    def of(cls, weight: FloatArray, factors: list[FloatArray]) -> "_Noise":
+        typical = float(np.mean(weight**2))
+        # Within one label the noise is even, and no ratio changes the test.
+        grid = RatioGrid.spanning(0.1 / typical, 100 / typical, 14 if np.ptp(weight) else 5, typical)
+        design = orthonormal_basis(np.c_[np.ones(len(weight)), weight])
+        traces = np.empty((2, len(factors), len(grid.ratios)))
+        for step, ratio in enumerate(grid.ratios):
+            stop_if_interrupted()
+            root = (1 + ratio * weight**2)[:, None] ** -0.5
+            fixed = orthonormal_basis(design * root)
+            for number, factor in enumerate(factors):
+                whitened = factor * (root * weight[:, None])
+                explained = fixed.T @ whitened
+                gram = whitened.T @ whitened - explained.T @ explained
+                traces[:, number, step] = np.trace(gram), np.vdot(gram, gram)
+        return cls(weight, Design(design), grid, np.log(traces))
+
+    def fit(self, residuals: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """By restricted maximum likelihood: the weighted residuals ``Py``, the variance, and the place on the grid."""
+        matrix = self.design.matrix
+        df = len(matrix) - matrix.shape[1]
+        precision = 1 / (1 + np.outer(self.grid.ratios, self.weight**2))
+        gram = self.design.gram(precision)
+        sums = np.stack([residuals @ (precision * column).T for column in matrix.T], axis=-1)
+        squares = residuals**2 @ precision.T - np.vecdot(sums, solve(gram, sums))
+        deviance = df * np.log(squares) - np.log(precision).sum(axis=1) + np.linalg.slogdet(gram)[1]
+        index = self.grid.maximise(-deviance / 2)[1]
+
+        precision = 1 / (1 + np.outer(np.nan_to_num(self.grid.ratio_at(index)), self.weight**2))
+        means = solve(self.design.gram(precision), (precision * residuals) @ matrix) @ matrix.T
+        weighted = precision * (residuals - means)
+        return weighted, np.vecdot(weighted, residuals) / df, index
+
+
+@dataclass(frozen=True, eq=False)
+class _State:
+    model: Model
+    #: By mixture, then by tested type.
+    noise: list[list[_Noise]]
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class Celina(RandomSurfaces):
+    r"""Celina: does a cell type's share of a gene's expression vary over the tissue?
+
+    With :math:`x` the type's weight, the log-normalised gene less every type's constant is
+
+    .. math:: y(s) = \mu + x(s) \left(\beta + b(s) + r(s)\right) + e(s),
+
+    where :math:`b` is a Gaussian process, and :math:`r` and :math:`e` are noise. The variance of :math:`b` gets a score
+    test under each of five Gaussian kernels, five Matérn kernels and a spline, joined by Cauchy combination.
+
+    ``score`` is :math:`-\log_{10}` of the smallest published p-value over types, and ``effect`` the standard deviation
+    of :math:`b` over the type's cells, under the kernel with the smallest p-value.
+
+    Parameters
+    ----------
+    min_weight
+        Cell types whose weights sum to less are not tested; with labels, this is a number of cells.
+    """
+
+    info: ClassVar[Info] = Info(
+        key="celina",
+        name="Celina",
+        category="cell_type",
+        family="Gaussian process",
+        test="random effect",
+        null="Log-normalised expression is a weighted sum of one constant per cell type, plus noise",
+        citation="Shang, Wu and Zhou (2025), Nature Communications 16:1059",
+        effect="Standard deviation of log-normalised expression's pattern within a cell type",
+        needs_counts=True,
+        rotation_invariant=False,
+        max_spots=MAX_SPOTS,
+    )
+
+    def prepare(self, section: Section, survey: None) -> _State:
+        coords = section.coords[:, np.ptp(section.coords, axis=0) > 0]
+        points = (coords - coords.mean(axis=0)) / coords.std(axis=0, ddof=1)
+        lengths = np.maximum(np.quantile(np.abs(points), [0.2, 0.4, 0.6, 0.8, 1]), 0.05)
+        kernels = [partial(kernel, length) for kernel in (_gaussian, _matern) for length in lengths]
+        patch, centres = patches(points, 1500)
+        spline = np.c_[np.ones(len(centres)), thin_plate_basis(centres, points.shape[1] + 2)][patch]
+        model = self.model(section, [*kernel_factors(points, kernels, 400, 2e-3), orthonormal_basis(spline)])
+        noise = [section.map(partial(_Noise.of, factors=each.factors), each.weights) for each in model.mixtures]
+        return _State(model, noise)
+
+    def test(self, state: _State, block: Block) -> tuple[list[Columns], Columns]:
+        section, mixtures = state.model.section, state.model.mixtures
+        values = dense_genes(section.normalised(block, total=section.depth.mean()))
+        residuals = [mixture.residuals(values) for mixture in mixtures]
+        variances = np.array([np.vecdot(each, each) / mixture.df for each, mixture in zip(residuals, mixtures)])
+        # The published model lets a label's cells be noisier than the other cells, but not quieter.
+        pooled = np.average(variances, axis=0, weights=[mixture.df for mixture in mixtures])
+        excess = np.maximum(pooled / variances, 1)
+        return [_test_types(*each) for each in zip(mixtures, state.noise, residuals, excess)], {}
+
+
+def _test_types(mixture: Mixture, noise: list[_Noise], residuals: FloatArray, excess: FloatArray) -> Columns:
+    genes, found = Centred.of_rows(residuals), []
+    for type_, own in enumerate(noise):
+        stop_if_interrupted()
+        weighted, variance, index = own.fit(residuals)
+        statistic = np.array([np.vecdot(each, each) for each in mixture.projections(type_, weighted)])
+        traces = np.exp(value_at(own.log_traces[:, :, None], index[None, None]))
+        published = cauchy(log_matched_tail(statistic / (variance * excess), *traces).T)
+        log_p, deviation = mixture.shuffling_test(type_, residuals, genes, mixture.projections(type_, residuals))
+        found.append((published, cauchy(log_p), deviation[np.arange(len(log_p)), log_p.argmin(axis=1)]))
+    published, log_p, effect = np.transpose(found, (1, 2, 0))
+    return {"score": -published / np.log(10), "log_pval": log_p, "effect": effect, "pval_published": np.exp(published)}
+
+
+def _gaussian(length: float, distance: FloatArray) -> FloatArray:
+    return np.exp(-np.minimum((distance / length) ** 2, 150) / 2)
+
+
+def _matern(rate: float, distance: FloatArray) -> FloatArray:
+    """Of smoothness 3/2. The original passes each length as the inverse range."""
+    return (1 + rate * distance) * np.exp(-rate * distance)
