@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import anndata as ad
+import dask
 import h5py
 import numpy as np
 import pandas as pd
@@ -155,3 +156,27 @@ def test_killing_a_worker_changes_nothing(client, study, tmp_path):
         found = scores(ad.read_h5ad(tmp_path / "data.h5ad", backed="r"), watched(tmp_path, die))
     assert len(before - set(client.run(os.getpid, on_error="ignore").values())) == 1
     np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_a_call_inside_a_task_runs_on_its_own_threads(study):
+    def task(adata):
+        return svg.tl.detect(adata, "sparkx", copy=True).var["svg_score"].to_numpy()
+
+    options = {"processes": False, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "silence_logs": 50}
+    expected = task(study)
+    with Client(n_workers=1, threads_per_worker=1, protocol="tcp://", **options) as threaded:
+        np.testing.assert_array_equal(threaded.submit(task, study).result(timeout=60), expected)
+
+
+def test_the_executor_is_logged_and_threads_can_be_asked_for(client, study, caplog):
+    caplog.set_level("INFO", "svgenes")
+    with client.as_current():
+        svg.tl.detect(study, "sparkx")
+        n_done = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        with dask.config.set(scheduler="threads"):
+            svg.tl.detect(study, "sparkx")
+    assert client.run(lambda dask_worker: dask_worker.state.executed_count) == n_done
+    assert [text for text in caplog.messages if text.startswith("Running")] == [
+        f"Running on the Dask cluster at {client.scheduler.address}.",
+        "Running on threads.",
+    ]

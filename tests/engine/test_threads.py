@@ -1,15 +1,21 @@
 import multiprocessing
+import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import anndata as ad
 import numpy as np
 import pytest
+from numba.core import event
 from threadpoolctl import threadpool_info
 
 import svgenes as svg
 from svgenes._runtime import progress
+from svgenes._runtime.threads import count_threads
 from tissues import planted
 
 
@@ -67,9 +73,54 @@ def test_ctrl_c_abandons_the_remaining_blocks_and_writes_nothing(tissue, monkeyp
 
 
 def test_only_long_work_shows_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 1000)
     progress.with_progress(lambda advance: None, label="short", total=1)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.01)
     progress.with_progress(lambda advance: (advance(0.5), time.sleep(0.6)), label="long", total=1)
     assert "long:  50%" in capsys.readouterr().err
+
+
+def test_the_bar_says_when_it_waits_for_the_compiler(capsys, monkeypatch):
+    def work(advance):
+        time.sleep(0.6)
+        with event.trigger_event("numba:compile"):
+            time.sleep(0.6)
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.01)
+    progress.with_progress(work, label="first", total=1)
+    shown = capsys.readouterr().err
+    assert shown.index("first: preparing") < shown.index("first: compiling")
+    assert " 0%" not in shown
+
+
+def test_a_log_gets_a_few_plain_lines(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.01)
+    clock = iter([0, 1, 61, 61])
+    monkeypatch.setattr(progress, "monotonic", lambda: next(clock, 62))
+    progress.with_progress(lambda advance: (advance(0.5), time.sleep(1.2)), label="long", total=1)
+    assert capsys.readouterr().err == "long: 50%\n"
+
+
+def test_scanpys_number_of_jobs_counts_unless_it_is_its_default():
+    import scanpy as sc
+
+    assert (sc.settings.n_jobs, count_threads(None)) == (1, count_threads(-1))
+    sc.settings.n_jobs = 37
+    try:
+        assert (count_threads(None), count_threads(3)) == (37, 3)
+    finally:
+        sc.settings.n_jobs = 1
+
+
+def test_the_default_gives_the_same_without_the_compiler(tmp_path):
+    adata = planted(side=8, n_genes=12)
+    adata.write_h5ad(path := tmp_path / "data.h5ad")
+    script = (
+        "import sys, anndata, svgenes; a = anndata.read_h5ad(sys.argv[1]); svgenes.tl.detect(a); a.write(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, path], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
+    svg.tl.detect(adata)
+    np.testing.assert_allclose(ad.read_h5ad(path).var["svg_score"], adata.var["svg_score"], rtol=1e-4)

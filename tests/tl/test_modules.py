@@ -63,3 +63,45 @@ def test_dlpfc_modules_follow_its_layers():
 def test_like_refuses_the_options_of_grouping(tissue):
     with pytest.raises(ValueError, match="forms no modules"):
         svg.tl.modules(tissue, like="g0", min_likeness=0.8)
+
+
+def source_of(adata):
+    return adata.uns["svg"]["modules"]["params"]["genes_from"]
+
+
+def test_a_run_on_other_coordinates_or_spots_does_not_choose_the_genes(four_modules):
+    expected = svg.tl.modules(four_modules, copy=True).var["svg_module"]
+    four_modules.obsm["other"] = np.random.default_rng(1).uniform(size=(2500, 2))
+    svg.tl.detect(four_modules, spatial_key="other")
+    svg.tl.detect(four_modules, mask_obs=np.arange(2500) < 200, key_added="few")
+    before = svg.get.results(four_modules), four_modules.var["svg_rank"].copy()
+    svg.tl.modules(four_modules)
+    assert source_of(four_modules) == "multiscale_2"
+    assert four_modules.var["svg_module"].equals(expected)
+    assert svg.get.results(four_modules).equals(before[0])
+    assert four_modules.var["svg_rank"].equals(before[1])
+    subset = four_modules[:, ::-2].copy()
+    svg.tl.modules(subset)
+    assert source_of(subset) == "multiscale_2"
+    assert adjusted_rand_score(subset.var["truth"], subset.var["svg_module"].cat.codes) >= 0.85
+
+
+def test_modules_within_one_cell_type():
+    """Each type has two patterns of its own, and markers that follow where the type is common."""
+    rng = np.random.default_rng(0)
+    x, y = (coords := rng.uniform(size=(3000, 2))).T
+    is_t = rng.random(3000) < 0.3 + 0.4 * (x > 0.5)
+    fields = np.c_[is_t * np.sin(7 * y), is_t * np.cos(9 * x), ~is_t * np.sin(7 * (x + y)), is_t, np.zeros((3000, 4))]
+    adata = ad.AnnData(rng.poisson(3 * np.exp(0.8 * np.repeat(fields, 10, axis=1))), obsm={"spatial": coords})
+    adata.obs["type"] = np.where(is_t, "T", "other")
+    svg.tl.modules(adata, cell_type_key="type", cell_type="T")
+    assert source_of(adata) == "multiscale_cell_type"
+    assert adjusted_rand_score(np.repeat([0, 1, 2], [10, 10, 60]), adata.var["svg_module"].cat.codes) >= 0.9
+    assert (adata.obsm["svg_modules"]["M1"].notna() == is_t).all()
+    for arguments, message in [
+        ({"cell_type": "T"}, "needs cell_type_key"),
+        ({"cell_type_key": "type"}, "needs cell_type"),
+        ({"cell_type_key": "type", "cell_type": "t"}, "Did you mean 'T'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            svg.tl.modules(adata, **arguments)

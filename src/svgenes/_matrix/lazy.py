@@ -74,13 +74,19 @@ def lazy_storage(array: Any) -> Lazy:
 
 def lazy_columns(array: Any, genes: IntArray) -> FloatArray:
     """Spots x the genes at these ascending positions."""
-    return array[:, genes].map_blocks(_dense, meta=np.empty((0, 0)), dtype=float).compute()
+    return array[:, genes].map_blocks(_dense, meta=np.empty((0, 0)), dtype=float).compute(scheduler=_scheduler())
+
+
+def _scheduler() -> Any:
+    return active_client() or "threads"
 
 
 def _density(array: Any) -> float:
     """The largest share of stored values in three chunks from different parts of the array."""
     places = {tuple(count * sixths // 6 for count in array.numblocks) for sixths in (1, 3, 5)}
-    shares = dask.compute(*(dask.delayed(_share_stored)(array.blocks[place]) for place in places))
+    shares = dask.compute(
+        *(dask.delayed(_share_stored)(array.blocks[place]) for place in places), scheduler=_scheduler()
+    )
     return max(*shares, _LEAST_DENSITY)
 
 

@@ -57,6 +57,7 @@ class RunInfo:
         question = QUESTIONS.get(key) or Question(key, params.get("question_name", key), params.get("asks", ""))
         named = {name: value for name, value in params.items() if not (isinstance(value, str) and value == NOT_STORED)}
         named["covariates"] = _texts(params.get("covariates")) or None
+        named["values"] = params.get("values_stated")  # Under "values" stands what was made of them.
         if params.get("pooled"):
             named["library_key"] = False
         wrote = {"obs": params.get("obs_key"), "var": params.get("var_key")}

@@ -1,10 +1,12 @@
 """Running tasks on the user's ``dask.distributed`` cluster, whose scheduler places and retries them."""
 
+import logging
 import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -19,12 +21,34 @@ Result = TypeVar("Result")
 _TASKS_PER_THREAD = 4
 _RECOUNT_EVERY = 16
 _POLL_SECONDS = 0.5
+_LOCAL_SCHEDULERS = ("threads", "threading", "sync", "synchronous", "single-threaded")
+
+logger = logging.getLogger("svgenes")
+#: Holds the client, or None, once a call has chosen.
+_chosen: ContextVar[tuple[Any, ...]] = ContextVar("executor", default=())
+
+
+def choose_executor() -> None:
+    """Decide, for the call that runs in this context, between the user's cluster and threads."""
+    if not _chosen.get():
+        client = active_client()
+        _chosen.set((client,))
+        where = "threads" if client is None else f"the Dask cluster at {client.scheduler.address}"
+        logger.info("Running on %s.", where)
 
 
 def active_client() -> Any:
-    """The user's client, or None. Nobody has one without having imported ``distributed``."""
+    """The client that takes this call's work, or None for threads."""
+    if chosen := _chosen.get():
+        return chosen[0]
+    # Nobody has a client without having imported distributed.
     if (distributed := sys.modules.get("distributed")) is None:
         return None
+    if sys.modules["dask"].config.get("scheduler", None) in _LOCAL_SCHEDULERS:
+        return None
+    with suppress(ValueError):
+        distributed.get_worker()
+        return None  # A task that waited for further tasks would hold the very thread that they need.
     try:
         client = distributed.default_client()
     except ValueError:

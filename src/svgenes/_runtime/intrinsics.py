@@ -1,15 +1,20 @@
-"""What kernels need of the CPU, and numba has no word for."""
+"""The compiler's internals that kernels use: a memory prefetch, a small array on the stack, and a bit count.
+
+Each has a plain Python form, for ``NUMBA_DISABLE_JIT=1``.
+"""
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic
 
 
 @intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     """Ask the CPU to start loading ``array[index]``. It never faults."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -25,7 +30,7 @@ def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def registers(typing_context: Any, length: Any) -> Any:
+def _registers(typing_context: Any, length: Any) -> Any:
     """Room for this many floats on the stack. At indices known when compiling, they stay in the CPU's registers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -33,3 +38,11 @@ def registers(typing_context: Any, length: Any) -> Any:
         return builder.bitcast(room, ir.DoubleType().as_pointer())
 
     return types.CPointer(types.float64)(length), generate
+
+
+prefetch: Any = (lambda array, index: None) if config.DISABLE_JIT else _prefetch
+registers: Any = np.empty if config.DISABLE_JIT else _registers
+#: The position of the lowest set bit.
+trailing_zeros: Any = (
+    (lambda bits: (int(bits) & -int(bits)).bit_length() - 1) if config.DISABLE_JIT else numbers.trailing_zeros
+)

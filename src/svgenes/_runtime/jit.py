@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numba
+import numpy as np
 
 # Sums may be reordered, so that loops fill vector lanes; NaN and infinity keep their meaning.
 _VECTOR_MATH = {"reassoc", "contract", "arcp", "nsz"}
@@ -25,6 +26,8 @@ def kernel(function: Callable[..., Any] | None = None, *, inline: bool = False, 
     """
     if function is None:
         return partial(kernel, inline=inline, strict=strict)
+    if numba.config.DISABLE_JIT:
+        return np.errstate(all="ignore")(function)  # Compiled code neither warns of overflow nor of NaN.
     compiled = numba.njit(
         function,
         nogil=True,

@@ -1,6 +1,7 @@
 """Threads that keep their order and stop on Ctrl-C."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +21,11 @@ _interrupted: ContextVar[threading.Event | None] = ContextVar("interrupted", def
 
 
 def count_threads(n_jobs: int | None) -> int:
-    """Resolve ``n_jobs``: None or -1 is every core that this process may use, -2 all but one."""
+    """Resolve ``n_jobs``: -1 is every core that this process may use, -2 all but one, and None scanpy's setting."""
+    if n_jobs is None:
+        # scanpy's own default is 1, which therefore says nothing of what the user wants.
+        setting = getattr(getattr(sys.modules.get("scanpy"), "settings", None), "n_jobs", 1)
+        n_jobs = None if setting == 1 else setting
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise ValueError(f"n_jobs must be a non-zero integer or None, not {n_jobs!r}.")
     if n_jobs is not None and n_jobs > 0:

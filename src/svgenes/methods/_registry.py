@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from svgenes._checks import suggest
+from svgenes._model.questions import QUESTIONS
 from svgenes.methods._base import Category, Method
 
 MethodClass = TypeVar("MethodClass", bound=type[Method])
@@ -30,11 +31,11 @@ def register(method: MethodClass) -> MethodClass:
 
 @cache
 def _modules() -> dict[str, list[str]]:
-    """The built-in modules that each key may live in: a file of that name, or the files in a folder of that name."""
+    """The built-in modules by key. A file is named after its key; the default has a folder of that name."""
     modules: dict[str, list[str]] = {}
     for path in sorted(Path(__file__).parent.glob("[!_]*/[!_]*.py")):
-        for name in (path.parent.name, path.stem):
-            modules.setdefault(name, []).append(f"{__package__}.{path.parent.name}.{path.stem}")
+        key = DEFAULT_METHOD if path.parent.name == DEFAULT_METHOD else path.stem
+        modules.setdefault(key, []).append(f"{__package__}.{path.parent.name}.{path.stem}")
     return modules
 
 
@@ -103,9 +104,9 @@ def resolve(method: str | Method | type[Method], category: Category, options: di
     if category not in classes:
         info = next(iter(classes.values())).info
         if category == "overall":
-            raise ValueError(f"{info.key} needs {CATEGORY_ARGUMENTS[info.category]}.")
+            raise ValueError(f"{info.key} needs {QUESTIONS[info.category].argument}.")
         able = keys_where(lambda other: other.info.category == category)
-        raise ValueError(f"{info.key} cannot use {CATEGORY_ARGUMENTS[category]}. Methods that can: {able}.")
+        raise ValueError(f"{info.key} cannot use {QUESTIONS[category].argument}. Methods that can: {able}.")
     _check_options(classes[category], options)
     return classes[category](**options)
 
