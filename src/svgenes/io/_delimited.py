@@ -47,6 +47,8 @@ class TextTable:
     names: list[str]
     #: The lines above the header.
     preamble: list[str]
+    #: The columns that have no number in the first rows.
+    text_columns: list[int]
 
     @classmethod
     def of(cls, path: Path, *, header_is_optional: bool = False) -> "TextTable":
@@ -65,8 +67,11 @@ class TextTable:
         header = [rows[first][0].lstrip("# "), *rows[first][1:]]
         has_header = not (header_is_optional and _are_values(header))
         names = [""] * (width - len(header)) + header if has_header else [""] * width
-        decimal = "." if separator == "," else _decimal_mark(path, rows[first + has_header :])
-        return cls(path, separator, decimal, first + has_header, names, lines[:first])
+        values = [row for row in rows[first + has_header :] if len(row) == width]
+        decimal = "." if separator == "," else _decimal_mark(path, values)
+        text = [number for number, column in enumerate(zip(*values)) if not any(map(_NUMBER.fullmatch, column))]
+        text = [number for number in text if any(row[number] for row in values)]
+        return cls(path, separator, decimal, first + has_header, names, lines[:first], text)
 
     def chunks(self, text: Collection[int] = ()) -> Iterator[pd.DataFrame]:
         """The rows, some at a time, with numbered columns. The columns in ``text`` are never taken for numbers."""

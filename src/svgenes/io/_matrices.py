@@ -10,6 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.io import mmread
 
+from svgenes._types import Array
 from svgenes.io._containers import holds_anndata, open_hdf5
 from svgenes.io._delimited import TextTable, as_numbers, open_text
 from svgenes.io._sample import Sample, as_names, files_ending, labelled
@@ -100,4 +101,16 @@ def read_count_table(table: TextTable, keys: Sequence[int] = (0,)) -> tuple[Any,
         row_keys.append(chunk[list(keys)])
     if not sum(block.shape[0] for block in blocks):
         raise ValueError(f"{table.path} has a header but no counts.")
-    return sparse.vstack(blocks, format="csr"), pd.concat(row_keys), names
+    matrix = sparse.vstack(blocks, format="csr")
+    _refuse_grouped_thousands(matrix.data, table.path)
+    return matrix, pd.concat(row_keys), names
+
+
+def _refuse_grouped_thousands(values: Array, path: Path) -> None:
+    """Many languages write 1234 as 1.234. It shows as a few values with three decimals among whole counts."""
+    odd = values[values != np.floor(values)]
+    if 0 < len(odd) < len(values) / 2 and odd.min() > 1 and odd.max() < 1000 and np.allclose(odd, odd.round(3), 1e-7):
+        raise ValueError(
+            f"{path}: the point in {odd[0]:.3f} may mark thousands, as most values are whole. "
+            "Save the table without thousands separators."
+        )

@@ -143,7 +143,9 @@ class Reader:
                 is_poor = keep & (frame["qv"].to_numpy(float, na_value=np.nan) < _LEAST_QUALITY)
                 self._leave_out(f"have a quality below {_LEAST_QUALITY}", is_poor)
                 keep &= ~is_poor
-            numbers = np.array([self.genes.setdefault(name, len(self.genes)) for name in as_names(names)], np.int32)
+            numbers = np.array(
+                [self.genes.setdefault(name.strip(), len(self.genes)) for name in as_names(names)], np.int32
+            )
             if n_kept := int(keep.sum()):
                 self.n_kept += n_kept
                 yield Molecules(x[keep], y[keep], numbers[codes[keep]], weight[keep])

@@ -63,8 +63,11 @@ def read_plain(sample: Sample, positions: "Path | pd.DataFrame") -> AnnData:
         adata = anndata.read_h5ad(sample.counts) if is_anndata else read_matrix(sample)
         _, column, names = _match(spots.drop(columns=axes), {"rows": adata.obs_names}, sample.counts, source)
     else:
-        matrix, keys, header = read_count_table(TextTable.of(sample.counts))
-        sides = {"rows": as_names(keys[0]), "columns": as_names(header)}
+        table = TextTable.of(sample.counts)
+        matrix, keys, header = read_count_table(table, table.text_columns or [0])
+        if ignored := [table.names[number] for number in table.text_columns[1:]]:
+            sample.notes.append(f"The columns {ignored} of {sample.counts.name} hold text, and were left out.")
+        sides = {"rows": as_names(keys.iloc[:, 0]), "columns": as_names(header)}
         side, column, names = _match(spots.drop(columns=axes), sides, sample.counts, source)
         if side == "columns":
             adata = labelled(matrix.T.tocsr(), sides["columns"], sides["rows"])
