@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import compress
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,13 @@ from svgenes._checks import suggest
 from svgenes._read.selection import Mask
 from svgenes._types import BoolArray, FloatArray, IntArray
 
+#: A column of ``obs``, or polygons: a shapes element's name, a GeoJSON file, a GeoDataFrame or a shapely geometry.
+LabelKey: TypeAlias = Any
+
 _MAX_LEVELS = 500
+_ANSWERS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+#: What ``astype(str)`` and empty cells make of a missing label.
+_MISSING = {"", "nan", "<NA>"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +37,27 @@ class Labels:
         """The labels as ``obs`` keeps them."""
         return pd.Categorical.from_codes(self.codes, list(self.names))
 
+    def split(self, rows: IntArray) -> dict[str, IntArray]:
+        """These rows by label, without the unlabelled ones."""
+        codes = self.codes[rows]
+        ends = np.cumsum(np.bincount(codes + 1, minlength=len(self.names) + 1))
+        by_label = np.split(rows[np.argsort(codes, kind="stable")], ends[:-1])
+        return {name: found for name, found in zip(self.names, by_label[1:]) if len(found)}
+
+    def without_unused(self) -> "Labels":
+        """The same labels, with no name that no spot has."""
+        used = np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:] > 0
+        renumbered = np.r_[np.cumsum(used) - 1, -1].astype(np.int32)
+        return Labels(renumbered[self.codes], tuple(compress(self.names, used)), self.key)
+
+    def crossed(self, other: "Labels") -> "Labels":
+        """Each of these labels divided by the other labels, where those are given."""
+        rows, width = np.flatnonzero(self.codes >= 0), len(other.names) + 1
+        codes = np.full(len(self.codes), -1, np.int32)
+        codes[rows], pairs = pd.factorize(self.codes[rows] * np.int64(width) + other.codes[rows] + 1, sort=True)
+        endings = ("", *(f", {name}" for name in other.names))
+        return Labels(codes, tuple(self.names[pair // width] + endings[pair % width] for pair in pairs), self.key)
+
 
 def column(table: AnnData, name: str, argument: str, axis: Literal["obs", "var"] = "obs") -> pd.Series:
     """One column in memory, also of a table that was read lazily."""
@@ -41,9 +69,9 @@ def column(table: AnnData, name: str, argument: str, axis: Literal["obs", "var"]
     return frame[name] if isinstance(frame, pd.DataFrame) else frame[[name]].to_memory()[name]
 
 
-def read_mask(table: AnnData, mask: Mask, axis: Literal["obs", "var"]) -> BoolArray:
-    """A boolean array, or the name of a boolean column; None keeps everything."""
-    names, argument = getattr(table, f"{axis}_names"), f"mask_{axis}"
+def read_mask(table: AnnData, mask: Mask, axis: Literal["obs", "var"], argument: str | None = None) -> BoolArray:
+    """An array, or the name of a column, of booleans or of zeros and ones; None keeps everything."""
+    names, argument = getattr(table, f"{axis}_names"), argument or f"mask_{axis}"
     if mask is None:
         return np.ones(len(names), bool)
     values: Any = column(table, mask, argument, axis) if isinstance(mask, str) else mask
@@ -51,11 +79,13 @@ def read_mask(table: AnnData, mask: Mask, axis: Literal["obs", "var"]) -> BoolAr
         values = _aligned(values, names, argument)
     if np.ndim(values) != 1 or len(values := pd.Series(values)) != len(names):
         raise ValueError(f"{argument} must have one value for each of the {len(names)} rows of {axis}.")
-    if values.isna().any() or pd.api.types.infer_dtype(np.asarray(values)) != "boolean":
-        raise ValueError(f"{argument} must be boolean, without missing values.")
-    if not values.to_numpy(bool).any():
+    codes, distinct = pd.factorize(values)
+    answers = [_ANSWERS.get(str(value).lower()) for value in distinct]
+    if codes.min() < 0 or None in answers:
+        raise ValueError(f"{argument} must be boolean, or 0 and 1, without missing values.")
+    if not any(answers):
         raise ValueError(f"{argument} selects nothing.")
-    return values.to_numpy(bool, copy=True)
+    return np.array(answers, bool)[codes]
 
 
 def _aligned(values: pd.Series | pd.DataFrame, names: pd.Index, argument: str) -> pd.Series | pd.DataFrame:
@@ -75,12 +105,13 @@ def read_labels(table: AnnData, name: str, argument: str) -> Labels:
             raise ValueError(f"{argument}={name!r} holds fractional numbers, not labels.")
         values = values.astype("Int64")
     labels = pd.Categorical(values)
-    labels = labels.remove_categories([""] * ("" in labels.categories))
-    used = np.bincount(labels.codes.astype(np.int32) + 1, minlength=len(labels.categories) + 1)[1:] > 0
-    if not used.any():
+    names = tuple(map(str, labels.categories))
+    # Labels that read the same, such as 1 and "1", are one.
+    first = {text: code for code, text in reversed(list(enumerate(names))) if text.strip() not in _MISSING}
+    codes = np.array([*(first.get(text, -1) for text in names), -1], np.int32)[labels.codes]
+    if not (found := Labels(codes, names, name).without_unused()).names:
         raise ValueError(f"{argument}={name!r} labels no spot.")
-    renumbered = np.r_[np.cumsum(used) - 1, -1].astype(np.int32)
-    return Labels(renumbered[labels.codes], tuple(str(label) for label in labels.categories[used]), name)
+    return found
 
 
 def indicators(labels: Labels, argument: str) -> FloatArray:

@@ -3,6 +3,7 @@
 import sys
 from copy import copy
 
+import pandas as pd
 from anndata import AnnData
 
 from svgenes._checks import suggest
@@ -44,12 +45,11 @@ def target_of(data: Data, table_key: str | None, *, copied: bool) -> tuple[Data,
     """The object that a tool returns under ``copy=True``, and the table that it writes to."""
     table = table_of(data, table_key)
     if not copied:
-        if table.is_view and table.isbacked:
-            raise ValueError("A view of a backed AnnData cannot hold results. Use mask_obs or mask_var, or copy=True.")
         if table.is_view:
             table._init_as_actual(table.copy())  # As scanpy does; writing would do the same, with a warning.
         return data, table
-    table = table.to_memory(copy=True) if table.isbacked else table.copy()
+    is_on_disk = table.isbacked or not isinstance(table.obs, pd.DataFrame)
+    table = table.to_memory(copy=True) if is_on_disk else table.copy()
     if not is_spatialdata(data):
         return table, table
     # Images, shapes and other tables are shared, as no tool changes them.

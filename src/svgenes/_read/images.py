@@ -8,9 +8,12 @@ import numpy as np
 
 from svgenes._checks import suggest
 from svgenes._model.section import Histology
-from svgenes._read.coordinates import rows_by_region, system_of, uses_centroids
+from svgenes._read import elements
+from svgenes._read.annotations import column
+from svgenes._read.fields import image_libraries
 from svgenes._read.layout import Spots
-from svgenes._read.libraries import image_libraries
+from svgenes._read.vocabulary import words
+from svgenes._space.overlay import overlap
 from svgenes._space.representatives import thinned
 from svgenes._types import FloatArray, IntArray
 
@@ -32,7 +35,7 @@ def read_image(
     layout: Spots, library: str | None, rows: IntArray, *, key: str | None = None, max_side: int = _MAX_SIDE
 ) -> Image | None:
     """The image named by ``key``, else the best one under these rows; None if there is none."""
-    if uses_centroids(layout.data, layout.selection):
+    if layout.frame in {"system", "table"}:
         return _element_image(layout, rows, key, max_side)
     entry = _library_entry(layout, library, rows)
     factors = entry.get("scalefactors", {})
@@ -60,85 +63,79 @@ def read_histology(layout: Spots, library: str | None, rows: IntArray) -> Histol
 
 def read_spot_diameter(layout: Spots, library: str | None, rows: IntArray) -> float | None:
     """The spots' true diameter in the coordinates' unit, where the data state one."""
-    if not uses_centroids(layout.data, layout.selection):
+    if (found := layout.region_under(rows)) is None:
         diameter = _library_entry(layout, library, rows).get("scalefactors", {}).get("spot_diameter_fullres")
         return None if diameter is None else float(diameter)
-    region, system = _region_and_system(layout, rows)
-    element = layout.data[region]
-    if "radius" not in getattr(element, "columns", ()) or not hasattr(element, "geometry"):
+    element = layout.data[found[0]]
+    if not hasattr(element, "geom_type") or "radius" not in element.columns or not (under := layout.system_under(rows)):
         return None
-    scale = np.sqrt(abs(np.linalg.det(_affine(element, system)[:2, :2])))
+    scale = np.sqrt(abs(np.linalg.det(under[1] @ elements.plane_affine(element, under[0]))))
     return float(2 * scale * np.median(element["radius"]))
 
 
 def _library_entry(layout: Spots, library: str | None, rows: IntArray) -> Mapping[str, Any]:
     """This section's part of ``uns["spatial"]``, which describes ``obsm["spatial"]`` and no other coordinates."""
     table, names = layout.table, image_libraries(layout.table)
-    if layout.selection.spatial_key != "spatial" or not names:
+    if layout.frame != "spatial" or not names:
         return {}
     if library in names:
         return table.uns["spatial"][library]
     if len(names) == 1:
-        return table.uns["spatial"][names[0]] if len({part.library for part in layout.parts}) == 1 else {}
+        return table.uns["spatial"][names[0]] if _is_one_slide(layout) else {}
     # A subset of a larger study keeps every library's image, and some column says which one is its own.
     for name in table.obs.columns:
-        values = np.asarray(table.obs[name])[rows]
+        values = np.asarray(column(table, name, name).iloc[rows])
         if str(values[0]) in names and (values == values[0]).all():
             return table.uns["spatial"][str(values[0])]
     return {}
 
 
-def _region_and_system(layout: Spots, rows: IntArray) -> tuple[str, str]:
-    used = np.zeros(layout.table.n_obs, bool)
-    used[rows] = True
-    region = next(iter(rows_by_region(layout.table, used)))
-    return region, system_of(layout.data, region, layout.selection.coordinate_system)
-
-
-def _affine(element: Any, system: str) -> FloatArray:
-    from spatialdata.transformations import get_transformation
-
-    return get_transformation(element, system).to_affine_matrix(("x", "y"), ("x", "y"))
+def _is_one_slide(layout: Spots) -> bool:
+    """Whether the sections, if there are several, lie side by side, so that one image can show them all."""
+    if layout.libraries is None or len({part.library for part in layout.parts}) == 1:
+        return True
+    return not overlap(layout.coords[layout.used, :2], layout.libraries.codes[layout.used])
 
 
 def _element_image(layout: Spots, rows: IntArray, key: str | None, max_side: int) -> Image | None:
-    from spatialdata.transformations import get_transformation
-
-    sdata = layout.data
-    region, system = _region_and_system(layout, rows)
+    sdata, region = layout.data, layout.region_under(rows)
+    assert region is not None
+    system = elements.system_of(sdata, region[0], layout.selection.coordinate_system)
     levels = {
-        name: _levels(image)
-        for name, image in sdata.images.items()
-        if system in get_transformation(image, get_all=True)
+        name: elements.levels(image) for name, image in sdata.images.items() if system in elements.systems_of(image)
     }
     if key is not None and key not in levels:
         raise KeyError(f"There is no image {key!r} in the coordinate system {system!r}. {suggest(key, levels)}")
-    if not levels:
+    if not levels or (under := layout.system_under(rows)) is None:
         return None
+    to_coords = {name: under[1] @ elements.plane_affine(sdata.images[name], system) for name in levels}
+    sample = layout.coords[thinned(rows, 1000), :2]
 
-    def fit(name: str) -> tuple[float, int, int]:
-        """Prefer the image that covers these spots, then one named like their element, then the most detailed."""
-        full = levels[name][0]
-        sample = layout.coords[thinned(rows, 1000), :2]
-        pixel = np.c_[sample, np.ones(len(sample))] @ np.linalg.inv(_affine(sdata.images[name], system)).T
-        inside = ((pixel[:, :2] >= 0) & (pixel[:, :2] <= [full.sizes["x"], full.sizes["y"]])).all(axis=1)
-        return round(inside.mean(), 1), len(set(name.split("_")) & set(region.split("_"))), full.sizes["x"]
+    def fit(name: str) -> tuple[float, int, int, int]:
+        """Prefer the image that covers these spots, then their own sample's, then a stain, then the most detailed."""
+        full, pixel = levels[name][0], elements.moved(sample, np.linalg.inv(to_coords[name])[:2])
+        covered = ((pixel >= 0) & (pixel <= [full.sizes["x"], full.sizes["y"]])).all(axis=1).mean()
+        shared = set(name.split("_")) & set(region[0].split("_")) - {"cell", "cells", "nucleus"}
+        return min(round(covered, 1), 0.8), len(shared), _likeness_to_stain(name, full), full.sizes["x"]
 
     name = key or max(levels, key=fit)
+    if key is None and fit(name)[0] < 0.3:
+        return None  # The image of one field of view would pass for the slide's.
     full = levels[name][0]
     level = next((level for level in levels[name] if max(level.shape[-2:]) <= max_side), levels[name][-1])
     step = -(-max(level.shape[-2:]) // max_side)
     reduced = level.isel(x=slice(None, None, step), y=slice(None, None, step))
     pixels = np.asarray((reduced.max("z") if "z" in level.dims else reduced).transpose("y", "x", "c"))
     stretch = np.diag([*(step * full.sizes[axis] / level.sizes[axis] for axis in "xy"), 1])
-    return Image(_rgb(pixels), _affine(sdata.images[name], system) @ stretch)
+    return Image(_rgb(pixels), to_coords[name] @ stretch)
 
 
-def _levels(image: Any) -> list[Any]:
-    """The resolutions of an image, finest first."""
-    if hasattr(image, "children"):
-        return [next(iter(node.data_vars.values())) for node in image.children.values()]
-    return [image]
+def _likeness_to_stain(name: str, image: Any) -> int:
+    """2 for an image that is named as H&E, 1 for any other in colour, and 0 for fluorescence."""
+    if {"he", "hne", "hande", "histology"} & set(words(name)):
+        return 2
+    channels = [str(channel).lower() for channel in image["c"].to_numpy()]
+    return int(image.dtype == np.uint8 and channels[:3] in (["r", "g", "b"], ["0", "1", "2"]))
 
 
 def _rgb(pixels: np.ndarray) -> FloatArray:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from svgenes._checks import require_choice
 from svgenes._read.layout import Spots, read_layout
 from svgenes._read.selection import Data, Selection
@@ -14,10 +16,12 @@ def read_spots(data: Data, selection: Selection) -> Spots:
     if selection.cell_type_key is None:
         raise ValueError(f"cell_type={selection.cell_type!r} needs cell_type_key, which says where the types are.")
     spots, name = read_layout(data, selection), str(selection.cell_type)
-    assert spots.proportions is not None
     require_choice("cell_type", name, spots.groups)
-    used = spots.used & (spots.proportions.argmax(axis=1) == spots.groups.index(name))
+    main = spots.cell_types.codes if spots.cell_types is not None else np.argmax(spots.mixtures, axis=1)
+    used = spots.used & (main == spots.groups.index(name))
     if not used.any():
         raise ValueError(f"{name!r} is the main cell type of none of the selected spots.")
     labels = spots.within or spots.domains
-    return replace(spots, used=used, proportions=None, groups=labels.names if labels else ())
+    return replace(
+        spots, used=used, cell_types=None, mixtures=None, untyped=None, groups=labels.names if labels else ()
+    )

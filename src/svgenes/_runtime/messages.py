@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from svgenes._runtime.notes import note
+
 logger = logging.getLogger("svgenes")
 
 
@@ -11,6 +13,7 @@ def report(text: str) -> None:
 
     Python prints a record of this level to stderr where no handler is set up, and passes it to the handlers otherwise.
     """
+    note(text)
     # Nobody can have changed scanpy's verbosity without importing it.
     settings = getattr(sys.modules.get("scanpy"), "settings", None)
     is_silenced = settings is not None and int(settings.verbosity) == 0

@@ -152,7 +152,7 @@ def _read_as_run(data: Data, run: Run, table_key: str | None) -> Inputs:
 def _by_main_type(spots: Spots) -> Spots:
     if spots.proportions is None:
         return spots
-    return replace(spots, proportions=None, within=Labels(spots.proportions.argmax(axis=1), spots.groups))
+    return replace(spots, cell_types=None, mixtures=None, within=Labels(spots.proportions.argmax(axis=1), spots.groups))
 
 
 def _distinct(inputs: Inputs, group: str | None, rows: pd.DataFrame, n_genes: int) -> pd.DataFrame:

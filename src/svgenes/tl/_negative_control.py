@@ -126,7 +126,7 @@ class NegativeControl(Tool):
         request.check_size(spots)
         refuse_drawn_labels(spots.table, spots.selection.domain_key)
         if spots.proportions is not None and request.question != "cell_type":
-            call = call.on(replace(spots, selection=request.selection, proportions=None, groups=()))
+            call = call.on(replace(spots, selection=request.selection, cell_types=None, mixtures=None, groups=()))
         needs, share = request.needs, 1 / (1 + len(self.nulls))
         if self.nulls_named and (redrawn := [kind for kind in self.nulls if kind != SHUFFLED]):
             needs = replace(needs, counts_for=f"nulls={redrawn[0]!r}")
