@@ -167,13 +167,11 @@ def inferred(adata, **arguments):
     return adata.uns["svg"]["sparkx"]["params"]["library_key"]
 
 
-def test_sections_are_found_by_image_library_or_usual_name(two, caplog):
-    assert inferred(two) is None
-    two.obs["batch"] = np.arange(two.n_obs) % 2
-    with caplog.at_level("INFO", "svgenes"):
-        assert inferred(two) == "batch"
-    assert "'batch'" in caplog.text
-    two.uns["spatial"] = {"a": {}, "b": {}}
+def test_the_libraries_of_the_images_outrank_a_usual_name(two, caplog):
+    two.obs["batch"] = two.obs["glass"]
+    assert inferred(two) == "batch"
+    assert "2 sections, from obs['batch']" in caplog.text
+    two.obs["batch"], two.uns["spatial"] = np.arange(two.n_obs) % 2, {"a": {}, "b": {}}
     assert inferred(two) == "glass"
     assert inferred(two, library_key=False) is None
 
@@ -184,9 +182,10 @@ def test_sections_nested_in_batches_are_no_conflict(two):
 
 
 def test_conflicting_signs_of_sections_raise(two):
-    two.uns["spatial"] = {"x": {}, "y": {}}
+    one = planted(side=8)
+    one.uns["spatial"] = {"x": {}, "y": {}}
     with pytest.raises(ValueError, match="2 libraries but no obs column"):
-        inferred(two)
+        inferred(one)
     two.obs["sample"], two.obs["slide"] = two.obs["glass"], np.arange(two.n_obs) % 2
     with pytest.raises(ValueError, match="conflict"):
         inferred(two)

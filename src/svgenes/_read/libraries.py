@@ -288,7 +288,13 @@ class _Section:
         for part in (self._name_parts[0], self._name_parts[-1]):
             codes, affixes = pd.factorize(part)
             if 1 < len(affixes) <= len(codes) / LEAST_SPOTS and (np.diff(codes) >= 0).all():
-                return overlap(self.coords[self.sample[:: self._name_step]], codes) and not self.pairs.is_one_layer
+                sample = self.sample[:: self._name_step]
+                if describe_tissue(affixes) or self.pairs.is_one_layer or not overlap(self.coords[sample], codes):
+                    continue
+                # A column that matches the runs has been judged already.
+                columns = (column(self.table, name, name) for name in self.table.obs.columns if isinstance(name, str))
+                others = (pd.factorize(values.iloc[self.rows[sample]].astype(str))[0] for values in columns)
+                return not any(np.array_equal(codes, other) for other in others)
         return False
 
     def _are_blocks(self, codes: IntArray) -> bool:
