@@ -1,4 +1,4 @@
-"""The command line: ``demo`` and ``detect``."""
+"""The command line: ``report``, ``detect`` and ``demo``."""
 
 import argparse
 import sys
@@ -17,14 +17,37 @@ _TEXT_ARGUMENTS = (
     *("connectivity_key", "cell_type_key", "domain_key", "within", "library_key", "key_added"),
 )
 _NUMBER_ARGUMENTS = {"fdr": float, "min_effect": float, "n_top_genes": int, "n_perms": int, "rng": int, "n_jobs": int}
+_REPORT_ARGUMENTS = {
+    "library_key": "the column of sections",
+    "cell_type_key": "the column of cell types, or the obsm entry of their proportions",
+    "domain_key": "a column of regions, to use in place of drawn domains",
+    "along": "a numeric column, such as a distance, along which to look for gradients",
+    "condition_key": "the column of conditions to compare",
+    "donor_key": "the column of donors, where one gave several sections",
+    "layer": "the layer that holds the counts",
+    "mask_obs": "a true-or-false column of the spots to use",
+    "spatial_key": "the obsm entry that holds the positions",
+    "table_key": "the table of a SpatialData",
+    "coordinate_system": "the coordinate system of a SpatialData",
+}
 _FIGURES = (".png", ".pdf", ".svg", ".jpg")
-_SHOWN_COLUMNS = ["score", "padj", "effect", "significant"]
+_SHOWN_COLUMNS = ["rank", "score", "padj", "effect", "significant"]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="svgenes", description="Find spatially variable genes.")
     parser.add_argument("--version", action="version", version=svg.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    report = commands.add_parser("report", help="analyse a folder or file, and write one page and a workbook")
+    _add_input(report)
+    report.add_argument("--output", type=Path, help="an .html file; default: INPUT_report.html in this folder")
+    report.add_argument("--force", action="store_true", help="replace a report that exists")
+    arguments = report.add_argument_group("what the data hold", argument_default=argparse.SUPPRESS)
+    for name, text in _REPORT_ARGUMENTS.items():
+        arguments.add_argument(f"--{name.replace('_', '-')}", metavar="NAME", help=text)
+    arguments.add_argument("--n-domains", type=int, metavar="NUMBER", help="how many domains to draw")
+    report.set_defaults(run=_report)
 
     demo = commands.add_parser("demo", help="simulate a tissue, find its genes and draw them")
     demo.add_argument("--figure", type=Path, default=Path("svgenes_demo.png"), help="default: %(default)s")
@@ -81,6 +104,23 @@ def _demo(args: argparse.Namespace) -> None:
     _summarise(adata, None)
     print(f"{(adata.var['spatially_variable'] & adata.var['is_spatial']).sum()} of the calls are planted genes.")
     _draw(adata, None, args.figure)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from matplotlib import pyplot as plt
+
+    from svgenes._first_look import first_look
+
+    page = args.output or Path(f"{_stem(args.input)}_report.html")
+    _check_output(page, args, (".html", ".htm"), may_exist=args.force)
+    _check_output(page.with_suffix(".xlsx"), args, (".xlsx",), may_exist=args.force)
+    data = _read(args)
+    given = {name: value for name, value in vars(args).items() if name in {*_REPORT_ARGUMENTS, "n_domains"}}
+    notes = first_look(data, given)
+    plt.switch_backend("agg")
+    title = f"Spatially variable genes in {_stem(args.input)}"
+    svg.pl.report(data, page, title=title, notes=notes, table_key=given.get("table_key"))
+    print(f"Wrote {page} and {page.with_suffix('.xlsx')}")
 
 
 def _detect(args: argparse.Namespace) -> None:
@@ -144,7 +184,10 @@ def _read(args: argparse.Namespace) -> "Data":
 
 def _summarise(data: "Data", table_key: str | None) -> None:
     results = svg.get.results(data, table_key=table_key)
-    print(results.head(10)[_SHOWN_COLUMNS].dropna(axis=1, how="all").to_string(float_format="{:.3g}".format))
+    shown = svg.get.top(data, table_key=table_key)
+    print("Strong genes, each with a pattern of its own:" if len(shown) else "The best genes:")
+    shown = shown if len(shown) else results.head(10)
+    print(shown[_SHOWN_COLUMNS].dropna(axis=1, how="all").to_string(float_format="{:.3g}".format))
     print(f"{results['significant'].sum():,} of {(results['status'] == 'ok').sum():,} tested genes are significant.")
 
 

@@ -1,15 +1,22 @@
 """Tables for spreadsheets, in which names stay text and are never run as formulas."""
 
+import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from svgenes.io._destination import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 #: Excel's limits: rows below the header, and characters in a sheet's name.
 _SHEET_ROWS, _SHEET_NAME = 1_048_575, 31
 
@@ -27,38 +34,65 @@ def _as_text(value: object) -> object:
 
 
 def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
-    """Write an ``.xlsx`` with a sheet for each table, and further sheets for a table that is too long for one."""
+    """Write an ``.xlsx`` with a sheet for each table, and further sheets for a table that is too long for one.
+
+    XlsxWriter makes the workbook and the headers. It writes cell by cell, which for a transcriptome's tables takes
+    longer than the analysis, so the rows are formatted column by column and put into its sheets.
+    """
     import xlsxwriter
 
-    # Rows go straight to disk, in order, which pandas' own writer cannot do.
-    with (
-        replacing(path) as draft,
-        xlsxwriter.Workbook(draft, {"constant_memory": True, "tmpdir": draft.parent}) as book,
-    ):
+    outline, rows_of = io.BytesIO(), {}
+    with xlsxwriter.Workbook(outline, {"in_memory": True}) as book:
         bold = book.add_format({"bold": True})
         for title, table in tables.items():
             for start in range(0, max(len(table), 1), _SHEET_ROWS):
                 sheet = book.add_worksheet(_sheet_name(title, [sheet.name.lower() for sheet in book.worksheets()]))
-                part = table.iloc[start : start + _SHEET_ROWS]
+                rows = rows_of[f"xl/worksheets/sheet{len(rows_of) + 1}.xml"] = table.iloc[start : start + _SHEET_ROWS]
                 sheet.freeze_panes(1, 1)
-                sheet.autofilter(0, 0, len(part), part.shape[1] - 1)
-                writers, columns = [], []
-                for number, (name, column) in enumerate(part.items()):
-                    sheet.set_column(number, number, max(len(str(name)) + 3, 12))
-                    sheet.write_string(0, number, str(name), bold)
-                    if pd.api.types.is_bool_dtype(column):
-                        writers.append(sheet.write_boolean)
-                    elif pd.api.types.is_numeric_dtype(column):
-                        writers.append(sheet.write_number)
-                        column = column.clip(-1e307, 1e307) if np.isinf(column).any() else column
-                    else:
-                        writers.append(sheet.write_string)
-                        column = column.astype(object).map(str, na_action="ignore")
-                    columns.append(column.astype(object).where(column.notna(), None).tolist())
-                for row, values in enumerate(zip(*columns), start=1):
-                    for number, value in enumerate(values):
-                        if value is not None:
-                            writers[number](row, number, value)
+                sheet.autofilter(0, 0, len(rows), rows.shape[1] - 1)
+                for number, name in enumerate(map(str, rows.columns)):
+                    sheet.set_column(number, number, max(len(name) + 4, 13))
+                    sheet.write_string(0, number, name, bold)
+
+    with (
+        replacing(path) as draft,
+        ZipFile(outline) as parts,
+        ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=1) as file,
+    ):
+        for name in parts.namelist():
+            content = parts.read(name)
+            if (rows := rows_of.get(name)) is not None:
+                extent = f'<dimension ref="{xlsxwriter.utility.xl_range(0, 0, len(rows), rows.shape[1] - 1)}"/>'
+                above, below = re.sub(rb"<dimension [^>]*>", extent.encode(), content).split(b"</sheetData>")
+                content = b"".join([above, _rows_xml(rows), b"</sheetData>", below])
+            file.writestr(name, content)
+
+
+def _rows_xml(table: pd.DataFrame) -> bytes:
+    numbers = pa.array(np.arange(len(table)) + 2).cast(pa.large_string())
+    rows = _joined('<row r="', numbers, '">', *(_cells_xml(column) for _, column in table.items()), "</row>")
+    return "".join(rows.to_pylist()).encode()
+
+
+def _cells_xml(column: pd.Series) -> Any:
+    """Each value as a cell. Text is an inline string, which no spreadsheet runs."""
+    if pd.api.types.is_numeric_dtype(column):
+        # Spreadsheets have no infinity, and no number nearer to zero than 1e-307.
+        values = column.to_numpy(float, na_value=np.nan).clip(-1e307, 1e307)
+        text = pa.array(np.where(np.abs(values) < 1e-307, 0, values), from_pandas=True).cast(pa.large_string())
+        cells = _joined('<c t="b"><v>' if pd.api.types.is_bool_dtype(column) else "<c><v>", text, "</v></c>")
+    else:
+        codes, labels = pd.factorize(column)
+        escaped = pa.array([escape(_NOT_XML.sub("\ufffd", str(label))) for label in labels], pa.large_string())
+        text = escaped.take(pa.array(codes, mask=codes < 0))
+        cells = _joined('<c t="inlineStr"><is><t xml:space="preserve">', text, "</t></is></c>")
+    return cells.fill_null("<c/>")
+
+
+def _joined(*parts: Any) -> Any:
+    """Texts and arrays of text, joined row by row; a row with a missing part is missing."""
+    arrays = [pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, "")]
+    return pc.binary_join_element_wise(*arrays)
 
 
 def _sheet_name(title: str, taken: list[str]) -> str:
