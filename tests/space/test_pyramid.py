@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from svgenes.methods.multiscale._pyramid import build_pyramid, principal_frame, typical_spacing
+from svgenes._space.frame import principal_frame, typical_spacing
+from svgenes.methods.multiscale._pyramid import build_pyramid
 from svgenes.methods.multiscale._pyramid_sums import _CACHED_SPOTS, FlatPyramid, NodeMetric
 from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
 from svgenes.methods.multiscale._residuals import ResidualModel, weighted_basis

@@ -1,8 +1,9 @@
 """One run of one method, from the user's object to tables, without writing anything."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ import pandas as pd
 from svgenes import __version__
 from svgenes._call.fingerprint import fingerprint
 from svgenes._call.request import Request
+from svgenes._call.stored_depth import size_factors_of
 from svgenes._engine.run import Outcome, run_method
 from svgenes._engine.tables import build_tables
 from svgenes._read.selection import Selection
 from svgenes._read.study import Inputs
 from svgenes._results.run import NOT_STORED, Run
+from svgenes._types import BoolArray
 
 logger = logging.getLogger("svgenes")
 
@@ -27,6 +30,9 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
     if builds_graph:
         logger.info("%s builds its own published graph.", info.key)
     outcomes = run_method(method, study.pieces, study.roles, request.permutations, advance)
+    for other in study.others:
+        found = run_method(method, other.pieces, other.roles, request.permutations, lambda share: None)
+        outcomes = [_with_modality(*pair, other.roles.wanted) for pair in zip(outcomes, found)]
     for outcome in outcomes:
         if outcome.skipped:
             labels = (outcome.piece.library, outcome.piece.group)
@@ -52,29 +58,49 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
     return Run(params, tables | _descriptions(outcomes, study))
 
 
+def _with_modality(outcome: Outcome, other: Outcome, genes: BoolArray) -> Outcome:
+    """Put in the rows of another modality's features."""
+    columns = {}
+    for name, values in outcome.columns.items():
+        own = other.columns.get(name)
+        columns[name] = values.copy()
+        if own is not None and own.shape == values.shape:
+            columns[name][genes] = own[genes]
+    return replace(outcome, columns=columns)
+
+
 def recorded_selection(selection: Selection) -> dict[str, Any]:
     """The data arguments as they are stored; one that was an array or another object is only noted."""
     recorded = {field.name: getattr(selection, field.name) for field in fields(selection)}
     objects = {name: NOT_STORED for name, value in recorded.items() if not isinstance(value, str | int | None)}
+    recorded["values_stated"] = recorded.pop("values")  # "values" says what they were found to be.
     return recorded | objects | {"covariates": selection.covariate_names, "pooled": selection.library_key is False}
 
 
 def _descriptions(outcomes: Sequence[Outcome], study: Inputs) -> dict[str, pd.DataFrame]:
-    """The tables ``sections``, with a row per piece, and ``spots``, if the method describes them."""
-    rows, per_spot = [], {}
+    """The tables ``sections``, with a row per piece, ``spots``, and any other that the method describes."""
+    rows, per_spot, others = [], {}, defaultdict(list)
     for outcome in outcomes:
         piece = outcome.piece
         row = {"library": piece.library, "group": piece.group, "n_spots": piece.section.n_spots}
         row["status"] = outcome.skipped or "ok"
-        for name, value in outcome.description.items():
-            if np.ndim(value):
+        for name, value in (size_factors_of(piece.section) | outcome.description).items():
+            if isinstance(value, pd.DataFrame):
+                others[name].append(value if piece.library is None else value.assign(library=piece.library))
+            elif np.ndim(value):
                 if name not in per_spot:
                     per_spot[name] = np.full(study.layout.table.n_obs, np.nan, np.float32)
                 per_spot[name][piece.section.rows] = value
             else:
                 row[name] = value
         rows.append({name: value for name, value in row.items() if value is not None})
-    sections = pd.DataFrame(rows)
-    text = sections.columns.difference(sections.select_dtypes(["number", "bool"]).columns)
-    tables = {"sections": sections.astype(dict.fromkeys(text, "category"))}
+    tables = {"sections": pd.DataFrame(rows)} | {
+        name: pd.concat(found, ignore_index=True) for name, found in others.items()
+    }
+    tables = {name: _with_categories(table) for name, table in tables.items()}
     return tables | ({"spots": pd.DataFrame(per_spot, index=study.layout.table.obs_names)} if per_spot else {})
+
+
+def _with_categories(table: pd.DataFrame) -> pd.DataFrame:
+    text = table.columns.difference(table.select_dtypes(["number", "bool"]).columns)
+    return table.astype(dict.fromkeys(text, "category"))

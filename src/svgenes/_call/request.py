@@ -11,8 +11,8 @@ from svgenes._checks import require_number
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import QUESTIONS, Question
 from svgenes._read.layout import Spots
+from svgenes._read.needs import Needs
 from svgenes._read.selection import Selection
-from svgenes._read.study import Needs
 from svgenes.methods import Method
 from svgenes.methods._base import Category
 from svgenes.methods._registry import categories_of, keys_where
@@ -59,7 +59,7 @@ class Request:
     def __post_init__(self) -> None:
         selection = self.selection
         if not isinstance(selection.size_factors, str | None):
-            raise TypeError("size_factors must be 'auto', 'total', None or the name of a column of obs.")
+            raise TypeError("size_factors must be 'auto', 'total', 'published', None or the name of a column of obs.")
         if selection.covariate_names:
             self._require("covariates", lambda method: method.info.covariates)
         if selection.connectivity_key is not None:
@@ -97,7 +97,9 @@ class Request:
         method, info = self.method, self.method.info
         return Needs(
             counts_for=info.key if info.needs_counts else None,
-            prefers_counts=info.prefers_counts,
+            prefers_counts=info.prefers_counts or not (info.is_published or info.needs_counts),
+            published=("totals" if info.adjusts_depth else "nothing") if info.is_published else None,
+            reads_labels=info.reads_labels,
             graph=info.graph and not self._graph_options,
             histology=method.needs_histology,
             inputs={name: key for name, key in method.options.items() if name.endswith("_key") and key is not None},

@@ -9,19 +9,26 @@ from svgenes._stats.multiple import cauchy
 from svgenes._types import Array, Columns, FloatArray
 from svgenes.methods._base import OK
 
+_TIE_BREAK = 1e-9
+
 
 def combine(parts: Sequence[Columns], n_spots: Sequence[int]) -> Columns:
-    """Join p-values by Cauchy combination, ranks by their mean, and effects by their mean weighted by spots."""
+    """Join p-values by Cauchy combination, and effects by their mean weighted by spots.
+
+    The score is -log10 of the joined p-value, so that it agrees with the call; without p-values, of the mean rank's share.
+    """
     if len(parts) == 1:
         return parts[0]
     score = _stack(parts, "score")
     tested = ~np.isnan(score)
     n_tested = tested.sum(axis=1)
+    if _has(parts, "adjusted_score"):
+        score = _stack([{"score": part.get("adjusted_score", part["score"])} for part in parts], "score")
     ranks = pd.DataFrame(score).rank(ascending=False).to_numpy()
     with np.errstate(invalid="ignore", divide="ignore"):
         mean_rank = np.nansum(ranks, axis=1) / n_tested
         combined = {
-            "score": 1 - mean_rank / ((n_tested > 0).sum() + 1),
+            "score": -np.log10(mean_rank / ((n_tested > 0).sum() + 1)),
             "status": np.where(n_tested > 0, OK, parts[int(np.argmax(n_spots))]["status"]),
             "mean_rank": mean_rank,
             "n_tested": n_tested,
@@ -30,6 +37,8 @@ def combine(parts: Sequence[Columns], n_spots: Sequence[int]) -> Columns:
         if _has(parts, "log_pval"):
             log_p = _stack(parts, "log_pval")
             combined["log_pval"], evidence = cauchy(log_p), -log_p
+            # Permutation p-values tie, and the ranks then decide.
+            combined["score"] = _TIE_BREAK * combined["score"] - combined["log_pval"] / np.log(10)
         if _has(parts, "passes"):
             combined["passes"] = (_stack(parts, "passes") == 1).any(axis=1)
         if _has(parts, "selected"):
@@ -38,7 +47,7 @@ def combine(parts: Sequence[Columns], n_spots: Sequence[int]) -> Columns:
         examples = {name: values for part in parts for name, values in part.items() if values.ndim == 1}
         strongest = np.where(tested, evidence, -np.inf).argmax(axis=1)
         for name in sorted(examples, key=lambda name: name != "effect"):
-            if name in combined:
+            if name in combined or name == "adjusted_score":
                 continue
             if examples[name].dtype.kind in "bOU":
                 combined[name] = _taken_from(parts, name, strongest, examples[name])
@@ -66,7 +75,7 @@ def in_at_least(n_parts: int, score: FloatArray, log_p: FloatArray | None) -> Co
         joined = cauchy(np.sort(log_p, axis=1)[:, n_parts - 1 :])
         return {"score": -joined / np.log(10), "log_pval": joined}
     ranks = np.sort(pd.DataFrame(score).rank(ascending=False).to_numpy(), axis=1)
-    return {"score": 1 - ranks[:, n_parts - 1] / ((~np.isnan(ranks[:, 0])).sum() + 1)}
+    return {"score": -np.log10(ranks[:, n_parts - 1] / ((~np.isnan(ranks[:, 0])).sum() + 1))}
 
 
 def _estimate(name: str, values: FloatArray, errors: FloatArray | None, n_spots: FloatArray) -> Columns:

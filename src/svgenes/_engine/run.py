@@ -1,23 +1,27 @@
 """Running a method's steps over the pieces of a study."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from svgenes._engine.executor import map_blocks, sum_by_spot
+from svgenes._engine.all_genes import AllGenes, gene_blocks
+from svgenes._engine.executor import map_blocks
 from svgenes._engine.permutation import Permutations, effective_spots
 from svgenes._model.source import GeneSource, SectionData
 from svgenes._runtime.threads import stop_if_interrupted
-from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
+from svgenes._stats.blocks import gene_sums
+from svgenes._types import Array, Block, BoolArray, Columns, IntArray
 from svgenes.methods import Method, Section, UntestableSectionError
 from svgenes.methods._base import OK
 
-Result = TypeVar("Result")
-
 MASKED = "masked"
+#: The columns that make a call. Where a published preprocessing would mislead, they come from the run with our depth.
+_DECIDING = ("log_pval", "effect", "passes", "selected", "status")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,8 @@ class GeneRoles:
     wanted: BoolArray
     finite: BoolArray
     control: BoolArray
+    #: The genes proper: neither control probes nor of another modality.
+    counted: BoolArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +45,8 @@ class Outcome:
     description: dict[str, Any] = field(default_factory=dict)
     #: Why the whole piece was skipped, if it was.
     skipped: str | None = None
+    #: What the method raised on single genes.
+    errors: list[Exception] = field(default_factory=list)
 
 
 def run_method(
@@ -55,9 +63,7 @@ def run_method(
         weight = piece.section.n_spots / n_spots
         try:
             _check_layout(method, piece.section)
-            with piece.open() as source, np.errstate(all="ignore"):
-                on_step = partial(_scaled, advance, weight)
-                outcomes.append(_run_piece(method, piece, source, roles, n_perms, on_step))
+            outcomes.append(_run_both(method, piece, roles, n_perms, partial(_scaled, advance, weight)))
         except UntestableSectionError as error:
             status = np.where(roles.wanted, str(error), MASKED).astype(object)
             columns = {"status": status, "score": np.full(len(status), np.nan)}
@@ -65,7 +71,33 @@ def run_method(
     if all(outcome.skipped for outcome in outcomes):
         where = f" any of the {len(pieces)} parts" if len(pieces) > 1 else " these data"
         raise UntestableSectionError(f"{method.info.key} cannot test{where}: {outcomes[0].skipped}.")
+    if errors := [error for outcome in outcomes for error in outcome.errors]:
+        if not any((outcome.columns["status"] == OK).any() for outcome in outcomes):
+            raise errors[0]
+        message = f"{method.info.key} failed on {len(errors)} of its tests, first with {errors[0]!r}; see `status`."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return outcomes
+
+
+def _run_both(
+    method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Callable[[float], None]
+) -> Outcome:
+    """With a misleading preprocessing of its own, a method gives its published statistic and, run again, its calls."""
+    if piece.published is None:
+        return _run_piece(method, piece, roles, n_perms, advance)
+    published = _run_piece(method, piece.published, roles, None, partial(_scaled, advance, 0.5)).columns
+    outcome = _run_piece(method, piece, roles, n_perms, partial(_scaled, advance, 0.5))
+    columns = outcome.columns | {name: values for name, values in published.items() if name in outcome.columns}
+    for prefix in ("", "group_"):
+        for name in (prefix + each for each in _DECIDING if prefix + each in outcome.columns):
+            columns[name] = outcome.columns[name]
+        if (score := outcome.columns.get(prefix + "score")) is not None:
+            theirs = columns[prefix + "score"]
+            columns[prefix + "score"] = np.where(np.isnan(theirs) | np.isnan(score), score, theirs)
+            columns[prefix + "adjusted_score"] = score
+        if prefix + "log_pval" in published:
+            columns.setdefault(prefix + "pval_published", np.exp(published[prefix + "log_pval"]))
+    return replace(outcome, columns=columns)
 
 
 def _scaled(advance: Callable[[float], None], weight: float, share: float) -> None:
@@ -84,6 +116,14 @@ def _check_layout(method: Method, section: Section) -> None:
 
 
 def _run_piece(
+    method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Callable[[float], None]
+) -> Outcome:
+    with piece.open() as source, np.errstate(all="ignore"):
+        roles = roles if piece.finite is None else replace(roles, finite=piece.finite)
+        return _run_steps(method, piece, source, roles, n_perms, advance)
+
+
+def _run_steps(
     method: Method,
     piece: SectionData,
     source: GeneSource,
@@ -93,9 +133,8 @@ def _run_piece(
 ) -> Outcome:
     section = piece.section
     detected = source.n_nonzero > 0
-    background = np.flatnonzero(detected & roles.finite & ~roles.control)
     size = method.block_size(section)
-    survey = method.survey(section, _Genes(source, background, size, section.n_spots, section.n_jobs))
+    survey = method.survey(section, AllGenes.of(section, source, roles.finite & roles.counted, size))
     stop_if_interrupted()
     state = method.prepare(section, survey)
 
@@ -105,31 +144,55 @@ def _run_piece(
     status = np.select([~roles.wanted, ~roles.finite, ~detected], [MASKED, "NaN or infinite values", "all zero"], OK)
     status = status.astype(object)
     scored: list[Columns] = []
-    results = map_blocks(partial(_score_block, method, state, permutations), source, blocks, section.n_jobs)
-    for genes, (block_status, columns) in zip(blocks, results):
+    errors: list[Exception] = []
+    score = partial(_score_block, method, state, permutations, piece.follow_tiles)
+    for genes, (block_status, parts, raised) in zip(blocks, map_blocks(score, source, blocks, section.n_jobs)):
         status[genes] = block_status
-        if (block_status == OK).any():
-            scored.append(columns)
+        scored += parts
+        errors += raised
         advance(len(genes) / len(candidates))
 
     tested = np.flatnonzero(status == OK)
     columns = {"score": np.empty(0)}
     if scored:
-        columns = method.finish(state, {name: np.concatenate([part[name] for part in scored]) for name in scored[0]})
+        joined = {name: np.concatenate([part[name] for part in scored]) for name in scored[0]}
+        ours = {name: joined.pop(name) for name in ("mean", "follows_tiles") if name in joined}
+        columns = method.finish(state, joined) | ours
         status[tested] = _status_of(columns)
     public = {name: values for name, values in columns.items() if not name.startswith("_") and name != "status"}
     succeeded = status[tested] == OK
     everything = {name: _spread(values[succeeded], tested[succeeded], len(status)) for name, values in public.items()}
-    return Outcome(piece, everything | {"status": status}, method.describe(state))
+    return Outcome(piece, everything | {"status": status}, dict(method.describe(state)), errors=errors)
 
 
-def gene_blocks(genes: IntArray, size: int) -> list[IntArray]:
-    """Consecutive runs of at most ``size`` genes."""
-    return [genes[start : start + size] for start in range(0, len(genes), size)]
+def _score_block(
+    method: Method,
+    state: Any,
+    permutations: Permutations | None,
+    follow_tiles: Callable[[Block], BoolArray] | None,
+    block: Block,
+) -> tuple[Array, list[Columns], list[Exception]]:
+    """Return every gene's status, the columns of those that are ok, and what the method raised on the others."""
+    try:
+        status, columns = _score_genes(method, state, permutations, block)
+    except (CancelledError, MemoryError, UntestableSectionError):
+        raise
+    except Exception as error:  # noqa: BLE001  # A user's method can raise anything, and one gene must not end the run.
+        if block.shape[1] == 1:
+            return np.array([f"failed with {type(error).__name__}"], object), [], [error]
+        stop_if_interrupted()
+        halves = np.array_split(np.arange(block.shape[1]), 2)
+        left, right = (_score_block(method, state, permutations, follow_tiles, block[:, half]) for half in halves)
+        return np.r_[left[0], right[0]], left[1] + right[1], left[2] + right[2]
+    if not (is_ok := status == OK).any():
+        return status, [], []
+    columns.setdefault("mean", gene_sums(block)[is_ok] / block.shape[0])
+    if follow_tiles is not None:
+        columns["follows_tiles"] = follow_tiles(block)[is_ok]
+    return status, [columns], []
 
 
-def _score_block(method: Method, state: Any, permutations: Permutations | None, block: Block) -> tuple[Array, Columns]:
-    """Return every gene's status, and the columns of those that are ok."""
+def _score_genes(method: Method, state: Any, permutations: Permutations | None, block: Block) -> tuple[Array, Columns]:
     status = np.where(_is_constant(block), "constant", OK).astype(object)
     varying = status == OK
     if not varying.any():
@@ -171,30 +234,3 @@ def _spread(values: Array, genes: IntArray, n_genes: int) -> Array:
     spread: Array = np.full((n_genes, *values.shape[1:]), blank, dtype)
     spread[genes] = values
     return spread
-
-
-@dataclass(frozen=True, eq=False)
-class _Genes:
-    """The whole matrix, as ``survey`` sees it."""
-
-    source: GeneSource
-    positions: IntArray
-    block_size: int
-    n_spots: int
-    n_jobs: int
-
-    @property
-    def n_nonzero(self) -> IntArray:
-        return self.source.n_nonzero[self.positions]
-
-    def map(self, function: Callable[[Block], Result], where: BoolArray | None = None) -> Iterator[Result]:
-        blocks = gene_blocks(self.positions if where is None else self.positions[where], self.block_size)
-        return map_blocks(partial(_without_float_warnings, function), self.source, blocks, self.n_jobs)
-
-    def totals(self, where: BoolArray) -> FloatArray:
-        return sum_by_spot(self.source, gene_blocks(self.positions[where], self.block_size), self.n_spots, self.n_jobs)
-
-
-def _without_float_warnings(function: Callable[[Block], Result], block: Block) -> Result:
-    with np.errstate(all="ignore"):
-        return function(block)

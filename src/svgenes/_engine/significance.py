@@ -29,10 +29,17 @@ class SignificanceRule:
             require_number("n_top_genes", self.n_top_genes, whole=True)
 
 
-def control_floor(effect: FloatArray, control: BoolArray) -> float:
-    """The effect that control probes reach by themselves; NaN if none has one."""
-    background = effect[control & np.isfinite(effect)]
-    return float(np.quantile(background, CONTROL_QUANTILE)) if len(background) else np.nan
+def control_floor(effect: FloatArray, control: BoolArray, mean: FloatArray | None = None) -> FloatArray | float:
+    """The effect that the control probes' patterns would give a gene of this mean; NaN if no control has one.
+
+    The same stray counts are a smaller part of a more abundant gene, so the floor falls with the mean.
+    """
+    if not (known := control & np.isfinite(effect)).any():
+        return np.nan
+    floor = float(np.quantile(effect[known], CONTROL_QUANTILE))
+    if mean is None or not (mean[known] > 0).all():
+        return floor
+    return np.minimum(floor, np.quantile(effect[known] * mean[known], CONTROL_QUANTILE) / np.maximum(mean, 1e-300))
 
 
 def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) -> Columns:
@@ -40,23 +47,20 @@ def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) 
     score = columns["score"]
     missing = np.full(len(score), np.nan)
     log_p, effect = np.minimum(columns.get("log_pval", missing), 0), columns.get("effect", missing)
-    tested = np.flatnonzero(~np.isnan(score))
-    rank = missing.copy()
-    rank[tested[np.lexsort((-effect[tested], log_p[tested], -score[tested]))]] = np.arange(1, len(tested) + 1)
     padj = benjamini_hochberg(log_p)
+    strength = _ranks(columns.get("adjusted_score", score), log_p, effect)
 
-    eligible = ~np.isnan(score) & ~control
-    if rule.min_effect is not None:
-        eligible &= effect >= rule.min_effect
+    real = ~np.isnan(score) & ~control & ~columns.get("follows_tiles", np.False_)
+    eligible = real if rule.min_effect is None else real & (effect >= rule.min_effect)
     if rule.n_top_genes is not None:
-        significant = _best(rank, eligible, rule.n_top_genes)
+        significant = _best(strength, eligible, rule.n_top_genes)
     elif "log_pval" in columns:
         significant = eligible & (padj < rule.fdr) & columns.get("passes", True)
     elif "selected" in columns:
         significant = eligible & columns["selected"]
     else:
-        real = ~np.isnan(score) & ~control
-        significant = eligible & _best(rank, real, int(np.ceil(_DEFAULT_SHARE * real.sum())))
+        significant = eligible & _best(strength, real, int(np.ceil(_DEFAULT_SHARE * real.sum())))
+    rank = _ranks(score, log_p, effect, significant)
 
     table = {
         "score": score,
@@ -69,8 +73,19 @@ def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) 
         "status": columns["status"],
     }
     if control.any():
-        table |= {"control": control, "effect_above_controls": effect - control_floor(effect, control)}
+        table |= {
+            "control": control,
+            "effect_above_controls": effect - control_floor(effect, control, columns.get("mean")),
+        }
     return table | {name: values for name, values in columns.items() if name not in {*table, "log_pval", "selected"}}
+
+
+def _ranks(score: FloatArray, log_p: FloatArray, effect: FloatArray, first: BoolArray | None = None) -> FloatArray:
+    """From 1 for the best score, with the genes in ``first`` ahead of all others; NaN without a score."""
+    tested, rank = np.flatnonzero(~np.isnan(score)), np.full(len(score), np.nan)
+    keys = [-effect, log_p, -score, *([] if first is None else [~first])]
+    rank[tested[np.lexsort([key[tested] for key in keys])]] = np.arange(1, len(tested) + 1)
+    return rank
 
 
 def _best(rank: FloatArray, eligible: BoolArray, n_genes: int) -> BoolArray:

@@ -65,9 +65,10 @@ def _parts_of(outcome: Outcome, rule: SignificanceRule) -> list[_Part]:
         return parts
     for index, group in enumerate(piece.section.groups):
         own = {name: values[:, index] for name, values in by_group.items()}
+        own |= {name: per_gene[name] for name in ("mean", "follows_tiles") if name in per_gene and name not in own}
         status = np.where(columns["status"] == OK, own.get("status", OK), columns["status"]).astype(object)
         status[(status == OK) & ~np.isfinite(own["score"])] = "fit failed"
-        for name in own.keys() & {"score", "log_pval", "effect"}:
+        for name in own.keys() & {"score", "adjusted_score", "log_pval", "effect"}:
             own[name] = np.where(status == OK, own[name], np.nan)
         parts.append(_Part(piece.library, group, piece.section.n_spots, own | {"status": status}))
     return parts
@@ -84,12 +85,12 @@ def _joined(parts: list[_Part], library: str | None, group: str | None) -> _Part
 
 
 def _best_group(per_group: list[_Part]) -> Array:
-    scores = np.nan_to_num(np.column_stack([part.columns["score"] for part in per_group]), nan=-np.inf)
+    scores = [part.columns.get("adjusted_score", part.columns["score"]) for part in per_group]
     if any("mean_rank" in part.columns for part in per_group) and all("log_pval" in p.columns for p in per_group):
-        # Mean ranks within different groups cannot be compared.
-        scores = np.nan_to_num(-np.column_stack([part.columns["log_pval"] for part in per_group]), nan=-np.inf)
+        scores = [-part.columns["log_pval"] for part in per_group]  # A joined score is not the method's own.
+    stacked = np.nan_to_num(np.column_stack(scores), nan=-np.inf)
     names = np.array([part.group for part in per_group], dtype=object)
-    return np.where(np.isfinite(scores).any(axis=1), names[scores.argmax(axis=1)], "")
+    return np.where(np.isfinite(stacked).any(axis=1), names[stacked.argmax(axis=1)], "")
 
 
 def _long_table(parts: list[_Part], genes: pd.Index, control: BoolArray, rule: SignificanceRule) -> pd.DataFrame:

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -20,18 +20,20 @@ from svgenes._matrix.storage import Dense, Storage, mapped_storage, storage_of
 from svgenes._matrix.stripe import Stripe, dense_stripe, is_native
 from svgenes._matrix.summary import RowSummary, StripeSummary, join_summaries, summarise_stripe
 from svgenes._matrix.transpose import GenesInMemory, SpotOrder, compressed_rows, offsets_of, transpose_rows
-from svgenes._model.source import GeneSource
+from svgenes._model.source import GeneSource, Opener
 from svgenes._runtime.scratch import ScratchFolder
 from svgenes._types import Array, BoolArray, FloatArray, IntArray
 
-Opener: TypeAlias = Callable[[], AbstractContextManager[GeneSource]]
+#: Sections stay in memory by gene, for a second pass, while they have at most this many values in all.
+_KEPT_VALUES = 2**28
 
 
 class Matrix(ABC):
-    """Spots x genes, with what one pass over it shows."""
+    """Spots x genes, read stripe by stripe and summarised over the ``used`` spots and the ``counted`` genes."""
 
-    summary: RowSummary
-    n_jobs: int
+    def __init__(self, storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> None:
+        self.storage, self.used, self.counted, self.n_jobs = storage, used, counted, n_jobs
+        self.summary = _without_broken_genes(self._first_pass(), storage, used, counted, n_jobs)
 
     @abstractmethod
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:
@@ -41,18 +43,10 @@ class Matrix(ABC):
         """Open these rows, in this order, for reading by gene."""
         return self.openers([rows])[0]()
 
-
-class StoredMatrix(Matrix):
-    """A matrix that is read stripe by stripe, and summarised over the ``used`` spots and the ``counted`` genes."""
-
-    def __init__(self, storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> None:
-        self.storage, self.used, self.counted, self.n_jobs = storage, used, counted, n_jobs
-        self.summary = _without_broken_genes(self._first_pass(), storage, used, counted, n_jobs)
-
     def _first_pass(self) -> RowSummary:
         return _summarise(self.storage, self.used, self.counted, self.n_jobs)
 
-    def mapped(self, change: Callable[[Stripe], Stripe]) -> "StoredMatrix":
+    def mapped(self, change: Callable[[Stripe], Stripe]) -> "Matrix":
         """With each stripe changed. A matrix on disk stays out of memory."""
         return _matrix_of(mapped_storage(self.storage, change, self.n_jobs), self.used, self.counted, self.n_jobs)
 
@@ -71,7 +65,7 @@ def stored_matrix(table: AnnData, layer: str | None) -> Any:
     return stored
 
 
-def read_matrix(table: AnnData, layer: str | None, used: BoolArray, control: BoolArray, n_jobs: int) -> StoredMatrix:
+def read_matrix(table: AnnData, layer: str | None, used: BoolArray, control: BoolArray, n_jobs: int) -> Matrix:
     """Take ``X`` or a layer, and summarise the rows that are ``used``."""
     stored = stored_matrix(table, layer)
     matrix = _matrix_of(_storage(stored), used, ~control, n_jobs)
@@ -119,7 +113,7 @@ def _storage(stored: Any) -> Storage:
     return lazy_storage(stored)
 
 
-def _matrix_of(storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> StoredMatrix:
+def _matrix_of(storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> Matrix:
     return (_OnDisk if storage.on_disk else _ByGene if storage.by_gene else _BySpot)(storage, used, counted, n_jobs)
 
 
@@ -159,24 +153,26 @@ def _without_broken_genes(
     return summary if summary.finite_genes.all() else _summarise(storage, used, counted & summary.finite_genes, n_jobs)
 
 
-class _BySpot(StoredMatrix):
-    """Any row is at hand, so each section is transposed when it is opened, and dropped afterwards."""
+class _BySpot(Matrix):
+    """Any row is at hand, so each section is transposed when it is opened."""
 
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:
-        return [partial(self._open, rows) for rows in sections]
+        is_kept = np.cumsum([self.summary.lengths[rows].sum() for rows in sections]) <= _KEPT_VALUES
+        is_kept[:1] = True
+        openers: list[Opener] = [partial(self._open, rows) for rows in sections]
+        return [cache(opener) if kept else opener for opener, kept in zip(openers, is_kept)]
 
-    @contextmanager
-    def _open(self, rows: IntArray) -> Iterator[GeneSource]:
+    def _open(self, rows: IntArray) -> AbstractContextManager[GeneSource]:
         storage, summary = self.storage, self.summary
         read = self._dense_rows if isinstance(storage, Dense) else compressed_rows(**storage.node)
-        yield transpose_rows(read, rows, summary.lengths[rows], storage.width, summary.dtype, self.n_jobs)
+        return nullcontext(transpose_rows(read, rows, summary.lengths[rows], storage.width, summary.dtype, self.n_jobs))
 
     def _dense_rows(self, rows: IntArray) -> tuple[IntArray, IntArray, IntArray, Array]:
         tile = dense_stripe(False, 0, self.storage.node, rows)
         return tile.indptr[:-1], tile.indptr[1:], tile.indices, tile.data
 
 
-class _ByGene(StoredMatrix):
+class _ByGene(Matrix):
     """Finding one section's entries takes a pass over all of them, so all sections are sorted together."""
 
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:
@@ -202,7 +198,7 @@ def _open_one(sources: Callable[[], Sequence[GeneSource]], number: int) -> Abstr
     return nullcontext(sources()[number])
 
 
-class _OnDisk(StoredMatrix):
+class _OnDisk(Matrix):
     """Read once, into scratch files that last until the tool's call ends and are made anew if a later call asks."""
 
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:

@@ -30,6 +30,15 @@ class Stripe:
         """The positions of the lines in the whole matrix."""
         return slice(self.first, self.first + len(self.indptr) - 1)
 
+    def by_entry(self, values: Array, *, of_genes: bool) -> Array:
+        """A value for each gene, or each spot, laid out like the entries."""
+        is_of_lines = of_genes == self.by_gene
+        return np.repeat(values[self.lines], np.diff(self.indptr)) if is_of_lines else values[self.indices]
+
+    def with_values(self, values: FloatArray) -> "Stripe":
+        """With other values in the same places."""
+        return replace(self, data=for_kernel(values, self.data.dtype))
+
     def to_scipy(self) -> sparse.csr_array:
         """Lines x width."""
         return sparse.csr_array((self.data, self.indices, self.indptr), shape=(len(self.indptr) - 1, self.width))

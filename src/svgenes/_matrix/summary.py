@@ -54,11 +54,11 @@ def summarise_stripe(stripe: Stripe, used: BoolArray, counted: BoolArray) -> tup
     is_counts, is_finite, is_short, is_single, has_zeros = _inspect_values(stripe.data)
     dtype = np.dtype(np.uint16 if is_counts and is_short else np.float32 if is_single else stripe.data.dtype)
     genes_not_finite = np.empty(0, int)
-    if not is_finite or not (is_counts or used[rows].all()):
+    if not is_finite or not (is_counts or (used[rows].all() and counted.all())):
         # Only the values that will be tested decide.
-        in_use = used[stripe.indices] if stripe.by_gene else np.repeat(used[rows], lengths)
-        finite = np.isfinite(stripe.data)
-        is_counts = _inspect_values(for_kernel(stripe.data[in_use & finite]))[0]
+        in_use, finite = stripe.by_entry(used, of_genes=False), np.isfinite(stripe.data)
+        deciding = in_use & finite & stripe.by_entry(counted, of_genes=True)
+        is_counts = _inspect_values(for_kernel(stripe.data[deciding]))[0]
         entries = np.flatnonzero(in_use & ~finite)
         lines = stripe.first + np.searchsorted(stripe.indptr, entries, side="right") - 1
         genes_not_finite = np.unique(lines if stripe.by_gene else stripe.indices[entries])

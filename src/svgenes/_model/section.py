@@ -1,20 +1,22 @@
 """What a method is given: one section's spots, and its genes block by block."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from svgenes._runtime.threads import thread_map
+from svgenes._space.frame import principal_frame
+from svgenes._space.order import spatial_order
 from svgenes._stats.blocks import with_values
 from svgenes._types import Array, Block, BoolArray, FloatArray, Graph, IntArray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-DepthSource = Literal["auto", "total", "column", "none"]
+DepthSource = Literal["reference", "auto", "total", "column", "none"]
 
 #: With fewer genes, a spot's total is those genes and not its depth, and an empty spot is part of their pattern.
 LEAST_GENES_FOR_DEPTH = 10
@@ -43,13 +45,22 @@ class Section:
 
     #: Spots x 2 or 3 axes, in the user's unit, starting at 0. Positions may repeat or lie on a line.
     coords: FloatArray
-    #: Whether the matrix holds non-negative whole numbers.
+    #: Whether the values are amounts: non-negative, with a mean in proportion to depth. They are whole numbers only if
+    #: the method ``needs_counts``.
     is_counts: bool
-    #: What to divide counts by: positive, on the scale of the spots' totals. Constant if the source is "none" or the
-    #: values are not counts.
+    #: What the values are: "counts" (also fractional ones), "intensities", "detections", "log" or "residuals".
+    kind: str = "counts"
+    #: What to divide values by: positive, and on the scale of the spots' totals.
     depth: FloatArray
-    #: The ``size_factors`` argument. Under "auto" ``depth`` holds the totals, and a method may use its own instead.
+    #: "reference" is the depth that spatial genes cannot distort. Under "auto" ``depth`` holds the totals, or ones if
+    #: the values are not counts, and a method may use its own normalisation. The others are the user's choice.
     depth_source: DepthSource = "auto"
+    #: Under "reference": the counts of the reference genes, which are noisier than ``depth`` but free of any bias from
+    #: smoothing, and the spots' totals. Both are on the scale of ``depth``.
+    reference: FloatArray | None = None
+    totals: FloatArray | None = None
+    #: Under "reference": spots x control probes, treated as the genes are.
+    controls: Block | None = None
     #: The number of genes with a non-zero value in each spot.
     n_detected: IntArray
     #: The number of genes in the table, tested or not.
@@ -66,6 +77,9 @@ class Section:
     groups: tuple[str, ...] = ()
     #: Spots x groups, rows summing to one (labels give zeros and ones). Set for cell-type methods.
     proportions: FloatArray | None = None
+    #: Each cell's index into ``groups``, or -1 without a label. Set in place of ``proportions`` if the types are labels
+    #: and the method ``reads_labels``.
+    cell_types: IntArray | None = None
     #: Each spot's index into ``groups``. Set for domain methods.
     domains: IntArray | None = None
     #: For each of the method's options that ends in ``_key`` and is set, what it names, as spots x columns.
@@ -82,18 +96,39 @@ class Section:
         return len(self.coords)
 
     @cached_property
+    def turned(self) -> tuple[FloatArray, IntArray]:
+        """Coordinates, and an order in which every run of spots is compact, that turn with the tissue."""
+        frame = principal_frame(self.coords)
+        return frame, spatial_order(frame)
+
+    def with_depth(self, **fields: Any) -> "Section":
+        """Like ``dataclasses.replace``, but without working out :attr:`turned` again."""
+        section = replace(self, **fields)
+        if "turned" in vars(self):
+            vars(section)["turned"] = self.turned
+        return section
+
+    def shuffled(self, order: IntArray) -> "Section":
+        """With all that comes from the counts moved: spot ``i`` gets that of spot ``order[i]``."""
+        moving = {name: getattr(self, name) for name in ("depth", "reference", "totals", "controls", "n_detected")}
+        return self.with_depth(**{name: values[order] for name, values in moving.items() if values is not None})
+
+    @cached_property
     def _median_depth(self) -> float:
         return float(np.median(self.depth))
 
     def normalised(self, block: Block, *, total: float | None = None, log: bool = True) -> Block:
-        """Scale counts to ``total`` per spot (default: the median depth) and take ln(1 + x). Keep other values."""
+        """Scale counts to ``total`` per spot (default: the median depth) and take ln(1 + x).
+
+        Other values keep their scale, and are divided by the relative depth if one was found for them.
+        """
         if not self.is_counts:
-            return block
+            return with_values(block, block.data * (self._median_depth / self.depth[block.indices]))
         scaled = block.data * (total or self._median_depth) / self.depth[block.indices]
         return with_values(block, np.log1p(scaled, out=scaled) if log else scaled)
 
     def raw(self, block: Block) -> Block:
-        """For a method that reads raw counts: the block as it is, or divided by depth if the user names a source."""
+        """For a method that reads raw counts: the block as it is, or divided by depth if its totals will not do."""
         return block if self.depth_source == "auto" else self.normalised(block, log=False)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

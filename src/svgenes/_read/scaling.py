@@ -1,14 +1,14 @@
 """Undoing ``scanpy.pp.scale``, from the means and standard deviations that it leaves in ``var``."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._matrix.matrix import StoredMatrix, read_gene_columns
-from svgenes._matrix.stripe import Stripe, dense_stripe, for_kernel
+from svgenes._matrix.matrix import Matrix, read_gene_columns
+from svgenes._matrix.stripe import Stripe, dense_stripe
 from svgenes._read.annotations import column
 from svgenes._space.representatives import thinned
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
@@ -21,7 +21,7 @@ _TOLERANCE = 1e-5
 class Unscaled:
     """A matrix as it was before scaling, as far as that can be known."""
 
-    matrix: StoredMatrix
+    matrix: Matrix
     #: Per gene, the least and the largest value that ``max_value`` has let through; None if nothing was scaled.
     limits: tuple[FloatArray, FloatArray] | None = None
 
@@ -33,7 +33,7 @@ class Unscaled:
         return np.flatnonzero((block.data <= floors) | (block.data >= ceilings))
 
 
-def undo_scaling(table: AnnData, layer: str | None, matrix: StoredMatrix) -> Unscaled | None:
+def undo_scaling(table: AnnData, layer: str | None, matrix: Matrix) -> Unscaled | None:
     """Return None if ``var`` does not describe these values."""
     if not {"mean", "std"} <= set(table.var.columns):
         return None
@@ -62,8 +62,7 @@ def _largest_size(stripe: Stripe) -> float:
 
 def _unscaled(mean: FloatArray, std: FloatArray, stripe: Stripe) -> Stripe:
     if not mean.any():
-        factors = np.repeat(std[stripe.lines], np.diff(stripe.indptr)) if stripe.by_gene else std[stripe.indices]
-        return replace(stripe, data=for_kernel(stripe.data * factors, stripe.data.dtype))
+        return stripe.with_values(stripe.data * stripe.by_entry(std, of_genes=True))
     if stripe.by_gene:
         mean, std = mean[stripe.lines, None], std[stripe.lines, None]
     values = stripe.to_scipy().toarray() * std

@@ -1,43 +1,33 @@
-"""From a layout and a matrix to the sections that the engine runs on."""
+"""From the spots and a matrix to the sections that the engine runs on."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
+from svgenes._checks import require_choice
 from svgenes._engine.run import GeneRoles
 from svgenes._matrix.matrix import Matrix, layers_with_counts, read_matrix
 from svgenes._model.section import LEAST_GENES_FOR_DEPTH, DepthSource
 from svgenes._model.source import SectionData
-from svgenes._read.annotations import read_array_positions, read_design, read_mask, read_size_factors
-from svgenes._read.controls import read_controls
-from svgenes._read.graph import graph_key, read_graph
-from svgenes._read.images import read_histology
+from svgenes._read.annotations import read_mask, read_size_factors
+from svgenes._read.controls import read_controls, read_fields, read_other_controls
+from svgenes._read.depth import DepthReader, misleads
 from svgenes._read.layout import SectionRows, Spots
-from svgenes._read.recovery import recover_counts
-from svgenes._space.order import lower_corner, spatial_order
-from svgenes._stats.design import orthonormal_basis
-from svgenes._types import Array, FloatArray, Graph, IntArray
-from svgenes.methods import Section
+from svgenes._read.modalities import read_modalities
+from svgenes._read.needs import Needs
+from svgenes._read.recorded_depth import RecordedDepth, depth_of_dropped_genes
+from svgenes._read.sections import SectionReader
+from svgenes._read.selection import ValueKind
+from svgenes._read.values import Values, as_given, require_counts, understand_values
+from svgenes._runtime.messages import report
+from svgenes._tools.tiles import Tiles
+from svgenes._types import BoolArray, FloatArray
 
 logger = logging.getLogger("svgenes")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Needs:
-    """What to read besides the matrix and the layout."""
-
-    #: Who refuses values that are not counts, for the message.
-    counts_for: str | None = None
-    #: Whether to turn normalised values back into counts, where they prove to have been counts.
-    prefers_counts: bool = False
-    graph: bool = False
-    histology: bool = False
-    #: Option name to the ``obs`` column or ``obsm`` entry that it names.
-    inputs: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,141 +39,195 @@ class Inputs:
     genes: pd.Index
     roles: GeneRoles
     pieces: list[SectionData]
-    #: What was chosen or left out on the way, to be recorded with the run.
+    #: What was chosen or left out on the way, to be recorded with the run, and the same for the user to read.
     choices: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+    #: The further modalities, such as antibodies, each with a depth of its own. ``roles.wanted`` leaves them out.
+    others: list["Inputs"] = field(default_factory=list)
 
 
-def read_study(layout: Spots, needs: Needs, *, seed: int, n_jobs: int) -> Inputs:
-    """Read the matrix, and cut everything into sections."""
-    table, selection, used = layout.table, layout.selection, layout.used
-    wanted, control = read_mask(table, selection.mask_var, "var"), read_controls(table)
-    names = selection.covariate_names
-    covariates = read_design(table, names, "covariates", used) if names else None
-    inputs = {option: read_design(table, [key], option, used) for option, key in needs.inputs.items()}
-    key = graph_key(table, selection.connectivity_key) if needs.graph else None
-    graph = None if key is None else read_graph(table, key)
+def read_study(layout: Spots, needs: Needs, *, seed: int, n_jobs: int, earlier: RecordedDepth | None = None) -> Inputs:
+    """Read the matrix, and cut everything into sections. ``earlier`` is a stored depth from more genes than are left."""
+    table = layout.table
+    require_choice("values", layout.selection.values, get_args(ValueKind))
+    wanted, control = read_mask(table, layout.selection.mask_var, "var"), read_controls(table)
     if control.all():
         control = ~control  # A matrix of controls alone is the user's own choice, and has no other background.
-    stored = read_matrix(table, selection.layer, used, control, n_jobs)
-    matrix: Matrix = stored
-    values = "counts" if matrix.summary.is_counts else "as given"
-    wants_counts = needs.prefers_counts and (needs.counts_for or selection.size_factors is not None)
-    if values == "as given" and wants_counts and table.n_vars >= LEAST_GENES_FOR_DEPTH:
-        if (recovered := recover_counts(table, selection.layer, stored)) is not None:
-            matrix, values = recovered, "counts, recovered from normalised values"
-            logger.info("The values are normalised counts, and are tested as the counts that they came from.")
-        elif not needs.counts_for and (layers := layers_with_counts(table)):
-            logger.warning("These values are not counts, which costs power. Pass one of %s as layer=.", layers)
-    _check_values(layout, matrix, needs)
-    source, factors = _size_factors(layout, matrix)
-
-    reader = _SectionReader(
-        layout, matrix, source, factors, covariates, graph, inputs, read_array_positions(table), needs.histology
+    reader, modalities = SectionReader.of(layout, needs, seed, n_jobs), read_modalities(table, control)
+    first, *others = (
+        _Modality(reader, wanted & columns, control & columns, columns & ~control, None if number else earlier).read()
+        for number, columns in enumerate(modalities.values())
+        if (wanted & columns).any()
     )
-    sections = [reader.section(part, seed, n_jobs) for part in layout.parts]
-    openers = matrix.openers([section.rows for section in sections])
-    pieces = [
-        SectionData(section, opener, part.library, part.group)
-        for section, opener, part in zip(sections, openers, layout.parts)
-    ]
-
-    n_spots = sum(piece.section.n_spots for piece in pieces)
-    if n_spots == 0:
-        raise ValueError("Every spot is empty: the matrix is all zero, or the size factors are.")
-    choices = {
-        "library_key": layout.library_key,
-        "values": values,
-        "depth": source,
-        "n_spots": n_spots,
-        "n_unlabelled_spots": layout.n_unlabelled,
-        "n_empty_spots": int(used.sum()) - n_spots,
-        "n_control_probes": int(control.sum()),
-    }
-    if graph is not None:
-        kept = sum(piece.section.graph.nnz for piece in pieces if piece.section.graph is not None)
-        choices |= {"connectivity_key": key, "n_ignored_edges": graph.nnz - kept}
-        logger.info("Using obsp[%r]; %d edges leave their section and are ignored.", key, graph.nnz - kept)
-    roles = GeneRoles(wanted, matrix.summary.finite_genes, control)
-    return Inputs(layout, matrix, table.var_names.astype(str), roles, pieces, choices)
+    notes = [*layout.notes, *first.notes]
+    if others:
+        notes.append(f"{' and '.join(modalities)} each have a depth of their own")
+    return replace(first, notes=notes, others=others)
 
 
-def _check_values(layout: Spots, matrix: Matrix, needs: Needs) -> None:
-    selection = layout.selection
-    asks_for_depth = selection.size_factors not in {"auto", None}
-    if matrix.summary.is_counts or not (needs.counts_for or asks_for_depth):
-        return
-    who = needs.counts_for or f"size_factors={selection.size_factors!r}"
-    where = "X" if selection.layer is None else f"layer {selection.layer!r}"
-    layers = layers_with_counts(layout.table)
-    advice = f"Layers that hold counts: {layers}; pass one as layer=." if layers else "No layer holds counts."
-    raise ValueError(f"{who} needs raw counts, but {where} holds fractional or negative values. {advice}")
-
-
-def _size_factors(layout: Spots, matrix: Matrix) -> tuple[DepthSource, FloatArray]:
-    name = layout.selection.size_factors
-    if name is None or (name == "auto" and layout.table.n_vars < LEAST_GENES_FOR_DEPTH):
-        return "none", np.ones(layout.table.n_obs)
-    if name not in {"auto", "total"}:
-        return "column", read_size_factors(layout.table, name, layout.used)
-    source: DepthSource = "auto" if name == "auto" else "total"
-    return source, matrix.summary.totals if matrix.summary.is_counts else np.ones(layout.table.n_obs)
+def report_inferences(inputs: Inputs) -> None:
+    """Tell the user, in one line, what was inferred and what was left out."""
+    if inputs.notes:
+        report(f"svgenes: {'; '.join(inputs.notes)}.")
 
 
 @dataclass(frozen=True, eq=False)
-class _SectionReader:
-    layout: Spots
-    matrix: Matrix
-    depth_source: DepthSource
-    size_factors: FloatArray
-    covariates: FloatArray | None
-    graph: Graph | None
-    inputs: Mapping[str, Array]
-    array_positions: IntArray | None
-    histology: bool
+class _Modality:
+    """Reads the columns of the matrix that share a kind of value and a depth."""
 
-    def section(self, part: SectionRows, seed: int, n_jobs: int) -> Section:
-        layout, summary = self.layout, self.matrix.summary
-        rows = part.rows[self.size_factors[part.rows] > 0]
-        coords, depth = layout.coords_of(rows), np.empty(0)
-        if len(rows):
-            order = spatial_order(coords)
-            rows, coords = rows[order], coords.take(order, axis=0) - lower_corner(coords)
-            depth = self.size_factors[rows]
-            if summary.is_counts and (total := summary.totals[rows].sum()) > 0:
-                depth *= total / depth.sum()
-        return Section(
-            coords=coords,
-            is_counts=summary.is_counts,
-            depth=depth,
-            depth_source=self.depth_source,
-            n_detected=summary.n_detected[rows],
-            n_genes=layout.table.n_vars,
-            rows=rows,
-            covariates=None if self.covariates is None else _standardised(self.covariates[rows]),
-            graph=None if self.graph is None else self.graph[rows][:, rows].sorted_indices(),
-            array_positions=None if self.array_positions is None else self.array_positions[rows],
-            inputs={option: values[rows] for option, values in self.inputs.items()},
-            histology=read_histology(layout, part.library, rows) if self.histology and len(rows) else None,
-            seed=seed,
-            n_jobs=n_jobs,
-            **self._groups(rows),
+    reader: SectionReader
+    wanted: BoolArray
+    control: BoolArray
+    counted: BoolArray
+    earlier: RecordedDepth | None
+    notes: dict[str, None] = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)
+
+    def read(self) -> Inputs:
+        layout, reader = self.reader.layout, self.reader
+        matrix = self._matrix(layout.used)
+        found = {
+            part: piece for parts, own in self._panels(matrix) for part, piece in zip(parts, self._cut(parts, own))
+        }
+        pieces = [found[part] for part in layout.parts]
+        n_spots = sum(piece.section.n_spots for piece in pieces)
+        if n_spots == 0:
+            raise ValueError("Every spot is empty: the matrix is all zero, or the size factors are.")
+        if n_empty := int(layout.used.sum()) - n_spots:
+            self.notes[f"left out {n_empty:,} spot{'s' * (n_empty > 1)} without counts"] = None
+        choices = self.choices | {
+            "library_key": layout.library_key,
+            "n_spots": n_spots,
+            "n_unlabelled_spots": layout.n_unlabelled,
+            "n_empty_spots": n_empty,
+        }
+        if (graph := reader.graph) is not None:
+            ignored = graph.nnz - sum(piece.section.graph.nnz for piece in pieces if piece.section.graph is not None)
+            choices |= {"connectivity_key": reader.graph_key, "n_ignored_edges": ignored}
+            logger.info("Using obsp[%r]; %d edges leave their section and are ignored.", reader.graph_key, ignored)
+        roles = GeneRoles(self.wanted, matrix.summary.finite_genes, self.control, self.counted)
+        return Inputs(layout, matrix, layout.table.var_names.astype(str), roles, pieces, choices, list(self.notes))
+
+    def _matrix(self, used: BoolArray) -> Matrix:
+        layout = self.reader.layout
+        return read_matrix(layout.table, layout.selection.layer, used, ~self.counted, self.reader.n_jobs)
+
+    def _panels(self, matrix: Matrix) -> Iterator[tuple[list[SectionRows], Matrix]]:
+        """The parts that lack the same genes, with their own summary. Joining panels fills those genes with NaN."""
+        parts, missing = self.reader.layout.parts, np.flatnonzero(~matrix.summary.finite_genes)
+        panel = np.zeros(len(parts), int)
+        if len(missing) and len(parts) > 1:
+            with matrix.genes(np.array([part.rows[0] for part in parts])) as source:
+                panel = np.unique(np.isnan(source.read(missing).toarray()), axis=0, return_inverse=True)[1].ravel()
+        if not panel.any():
+            yield parts, matrix
+            return
+        self.notes[f"the sections have {panel.max() + 1} panels, and each gene is tested where it was measured"] = None
+        for number in range(panel.max() + 1):
+            own = [part for part, each in zip(parts, panel) if each == number]
+            used = np.zeros(len(matrix.used), bool)
+            used[np.concatenate([part.rows for part in own])] = True
+            yield own, self._matrix(used)
+
+    def _cut(self, parts: list[SectionRows], stored: Matrix) -> list[SectionData]:
+        layout, needs = self.reader.layout, self.reader.needs
+        table, selection = layout.table, layout.selection
+        is_plain = not (needs.prefers_counts or needs.published)
+        is_too_few = self.counted.sum() < LEAST_GENES_FOR_DEPTH and self.earlier is None
+        takes_as_given = selection.values == "auto" and (is_too_few or selection.size_factors is None)
+        if is_plain or (takes_as_given and (is_too_few or not needs.counts_for)):
+            values = as_given(stored)
+        else:
+            values = understand_values(table, selection, stored)
+        # A published method reads normalised values as they are, unless it can do nothing with them.
+        theirs = values if values.were_amounts or needs.prefers_counts else as_given(stored)
+        if needs.counts_for and not theirs.matrix.summary.is_counts:
+            require_counts(table, selection.layer, needs.counts_for)
+        is_automatic = selection.size_factors in {"auto", "published"}
+        if is_plain or (
+            needs.published and is_automatic and (selection.size_factors != "auto" or not values.is_counts)
+        ):
+            return self._described(self._pieces(parts, theirs, None), theirs)
+        if needs.published and not is_automatic and not values.is_counts:
+            values = theirs
+
+        recorded = (self.earlier or depth_of_dropped_genes(table, values.matrix)) if is_automatic else None
+        recorded = recorded if values.is_counts else None
+        plain = self._pieces(parts, values, recorded)
+        settled = self._settled(plain, values, recorded)
+        if not needs.published:
+            return self._described(settled, values, recorded)
+        if needs.counts_for:  # Taking the background out makes fractions.
+            settled = [replace(piece, open=before.open) for piece, before in zip(settled, plain)]
+        if not is_automatic:
+            return self._described(settled, values)
+        published = plain if theirs is values and recorded is None else self._pieces(parts, theirs, None)
+        return self._described(list(map(self._for_published, published, settled)), theirs, recorded)
+
+    def _pieces(self, parts: list[SectionRows], values: Values, recorded: RecordedDepth | None) -> list[SectionData]:
+        source, factors = self._size_factors(values, recorded)
+        sections = [self.reader.section(part, values, source, factors) for part in parts]
+        openers = values.matrix.openers([section.rows for section in sections])
+        return [
+            SectionData(section, opener, part.library, part.group, values.matrix.summary.finite_genes)
+            for section, opener, part in zip(sections, openers, parts)
+        ]
+
+    def _size_factors(self, values: Values, recorded: RecordedDepth | None) -> tuple[DepthSource, FloatArray]:
+        layout, totals = self.reader.layout, values.matrix.summary.totals
+        name = "auto" if layout.selection.size_factors == "published" else layout.selection.size_factors
+        if recorded is not None:
+            return "auto", np.nan_to_num(recorded.totals)
+        if name is None or (name == "auto" and self.counted.sum() < LEAST_GENES_FOR_DEPTH):
+            return "none", np.ones(len(totals))
+        if name == "auto":
+            return "auto", np.ones(len(totals)) if values.found == "as given" else totals
+        if not values.is_counts:
+            require_counts(layout.table, layout.selection.layer, f"size_factors={name!r}")
+        return ("total", totals) if name == "total" else ("column", read_size_factors(layout.table, name, layout.used))
+
+    def _settled(self, pieces: list[SectionData], values: Values, recorded: RecordedDepth | None) -> list[SectionData]:
+        table, summary = self.reader.layout.table, values.matrix.summary
+        depth = DepthReader(
+            counted=self.counted & summary.finite_genes,
+            control=self.control & summary.finite_genes,
+            other_controls=None if self.control.any() else read_other_controls(table),
+            fields=read_fields(table),
+            recorded=recorded,
+            is_whole=summary.is_counts and values.kind != "intensities",
         )
+        settled = []
+        for piece in map(depth.settle, pieces):
+            section = piece.section
+            if section.controls is not None:
+                self.choices["n_control_probes"] = section.controls.shape[1]
+                self.notes[f"the background is measured by {section.controls.shape[1]} control probes"] = None
+            if section.controls is not None or depth.fields is not None:
+                piece = replace(piece, follow_tiles=Tiles.of(section, depth.fields))
+            settled.append(piece)
+        return settled
 
-    def _groups(self, rows: IntArray) -> dict[str, Any]:
-        layout = self.layout
-        if layout.domains is not None:
-            present, codes = np.unique(layout.domains.codes[rows], return_inverse=True)
-            return {"groups": tuple(layout.groups[index] for index in present), "domains": codes}
-        if layout.proportions is not None:
-            proportions = layout.proportions[rows]
-            present = np.flatnonzero(proportions.any(axis=0))
-            groups = tuple(layout.groups[index] for index in present)
-            return {"groups": groups, "proportions": proportions.take(present, axis=1)}
-        return {}
+    def _for_published(self, published: SectionData, settled: SectionData) -> SectionData:
+        divides = self.reader.needs.published == "totals" or not published.section.is_counts
+        if not misleads(published, settled, divides=divides):
+            return replace(published, gene_totals=settled.gene_totals, follow_tiles=settled.follow_tiles)
+        self.notes["the method's own normalisation would mislead, so calls use the depth of reference genes"] = None
+        return replace(settled, published=published)
 
-
-def _standardised(covariates: FloatArray) -> FloatArray | None:
-    varying = covariates[:, (covariates != covariates[:1]).any(axis=0)]
-    if not varying.size:
-        return None
-    return orthonormal_basis(varying - varying.mean(axis=0)) * np.sqrt(len(covariates))
+    def _described(
+        self, pieces: list[SectionData], values: Values, recorded: RecordedDepth | None = None
+    ) -> list[SectionData]:
+        layout = self.reader.layout
+        named = layout.selection.size_factors in {"auto", "published"}
+        source = pieces[0].section.depth_source
+        self.choices.setdefault("n_control_probes", int(self.control.sum()))
+        self.choices.update(values=values.found, depth="auto" if named and source != "none" else source)
+        self.choices["n_depth_genes"] = max(layout.table.n_vars, recorded.n_genes if recorded else 0)
+        if values.found not in {"counts", "as given"}:
+            layers = [] if values.is_counts else layers_with_counts(layout.table)
+            layers = [name for name in layers if name != layout.selection.layer]
+            advice = f" (counts have more power: pass one of {layers} as layer=)" if layers else ""
+            self.notes[f"the values are {values.found}{advice}"] = None
+        if recorded is not None:
+            self.notes[f"genes were dropped, so the depth comes from {recorded.origin}"] = None
+        return pieces

@@ -1,7 +1,7 @@
 """The contract between the engine and a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -47,7 +47,9 @@ class Info:
     needs_counts: bool = False
     #: Whether normalised values are turned back into counts for it, where they prove to have been counts.
     prefers_counts: bool = False
-    #: Whether it adjusts for depth under ``size_factors="auto"``. Every method does when a source is named.
+    #: Whether it takes cell-type labels as ``Section.cell_types``, with the unlabelled cells, and not as proportions.
+    reads_labels: bool = False
+    #: Whether its published preprocessing adjusts for depth. Every method does when ``depth_source`` is not "auto".
     adjusts_depth: bool = True
     #: Whether, though it normalises, over 15% of flat genes get p < 0.05 on the benchmark's uneven depth maps.
     depth_lingers: bool = False
@@ -64,6 +66,11 @@ class Info:
     pools_genes: bool = False
     min_spots: int = 10
     max_spots: int | None = None
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it has a preprocessing of its authors' to keep, beside this package's depth."""
+        return self.citation != "This package"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +125,8 @@ class Method(ABC):
         """Return the block's bare statistic as a function of the spots' order. Overriding this enables ``n_perms``."""
         raise NotImplementedError
 
-    def describe(self, state: Any) -> dict[str, str | float | Array]:
-        """Return choices worth recording with the run: scalars, or arrays with one value per spot."""
+    def describe(self, state: Any) -> Mapping[str, Any]:
+        """Return what to record with the run: scalars, arrays with one value per spot, or DataFrames as tables."""
         return {}
 
     def block_size(self, section: Section) -> int:

@@ -10,7 +10,7 @@ from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed, category_of, question_of
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result
 from svgenes.methods import Method
@@ -22,6 +22,7 @@ def detect(
     method: str | Method = "multiscale",
     *,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -55,6 +56,9 @@ def detect(
         :mod:`svgenes.methods`.
     layer
         The layer to read in place of ``X``.
+    values
+        What the matrix holds, where inferring it goes wrong: ``"counts"`` (whole or fractional), ``"intensities"``,
+        ``"detections"`` (zeros and ones), ``"log"`` or ``"residuals"`` (also scaled values).
     spatial_key
         The coordinates in ``obsm``. By default a SpatialData uses the centroids of the elements that its table
         annotates.
@@ -67,8 +71,9 @@ def detect(
     mask_obs
         The spots to use, as a boolean array or a column of ``obs``.
     size_factors
-        How to allow for depth: ``"auto"`` is the method's own way, ``"total"`` the spots' total counts, and the name
-        of an ``obs`` column (cell area, say) those values. None makes no adjustment.
+        How to allow for depth. ``"auto"`` finds a depth that spatial genes cannot distort, ``"total"`` takes the spots'
+        total counts, and the name of an ``obs`` column (cell area, say) those values. ``"published"`` leaves a
+        published method with its authors' normalisation even where that misleads. None makes no adjustment.
     covariates
         ``obs`` columns or ``obsm`` entries whose effect is not counted as spatial.
     connectivity_key

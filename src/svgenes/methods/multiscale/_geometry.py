@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from svgenes._types import Block, Columns, FloatArray
+from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Section, UntestableSectionError
+from svgenes.methods.multiscale._controls import ControlPatterns
 from svgenes.methods.multiscale._forms import DispersionClass
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status
 from svgenes.methods.multiscale._null import Statistics
@@ -40,7 +41,7 @@ class PreparedTest:
     #: How many levels there are, up to the coarsest that some class keeps.
     n_shown: int
     is_counts: bool
-    n_reference_genes: int
+    controls: ControlPatterns | None = None
 
     @classmethod
     def of(cls, section: Section, grids: Grids, depth: Depth) -> "PreparedTest":
@@ -54,10 +55,28 @@ class PreparedTest:
             raise UntestableSectionError("the covariates explain the positions")
         lengths = np.array([level.length for level in grids.pyramid.levels])
         n_shown = np.flatnonzero(kept.any(axis=0))[-1] + 1
-        return cls(grids.flat, noise, classes, lengths, n_shown, section.is_counts, depth.n_reference_genes)
+        test = cls(grids.flat, noise, classes, lengths, n_shown, section.is_counts)
+        if depth.controls is None or not depth.controls.nnz:
+            return test
+        with np.errstate(all="ignore"):
+            found = test._statistics(depth.controls[:, np.diff(depth.controls.indptr) > 0])[0]
+        return replace(test, controls=ControlPatterns.of(found.z, found.skewness, found.error, depth.controls.shape[1]))
 
     def columns(self, block: Block) -> Columns:
         """Test a block of genes."""
+        statistics, powers, squared_mean, is_flat = self._statistics(block)
+        variance, error = variance_at_no_distance(statistics)
+        unit = squared_mean if self.is_counts else 1
+        return {
+            **summarise(statistics, powers, self.lengths, self.controls),
+            "status": gene_status(block, is_flat),
+            "spatial_variance": variance / unit,
+            "spatial_variance_se": error / unit,
+            **evidence_by_level(statistics.z[:, : self.n_shown]),
+        }
+
+    def _statistics(self, block: Block) -> tuple[Statistics, FloatArray, FloatArray, BoolArray]:
+        """Also each gene's sums of powers of the residuals, its squared mean, and whether it has no residuals."""
         n_genes = block.shape[1]
         statistics, powers = Statistics.blank(n_genes, len(self.lengths)), np.zeros((n_genes, len(POWERS)))
         squared_mean, is_flat = np.zeros(n_genes), np.zeros(n_genes, bool)
@@ -68,12 +87,4 @@ class PreparedTest:
             powers[genes], is_flat[genes] = residuals.powers, residuals.is_flat
             # The square of an estimate is too large by its variance.
             squared_mean[genes] = residuals.mean**2 - residuals.powers[:, 0] / forms.null.total**2
-        variance, error = variance_at_no_distance(statistics)
-        unit = squared_mean if self.is_counts else 1
-        return {
-            **summarise(statistics, powers, self.lengths),
-            "status": gene_status(block, is_flat),
-            "spatial_variance": variance / unit,
-            "spatial_variance_se": error / unit,
-            **evidence_by_level(statistics.z[:, : self.n_shown]),
-        }
+        return statistics, powers, squared_mean, is_flat

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from svgenes._space.order import spatial_order
+from svgenes._space.frame import typical_spacing
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods import Section
-from svgenes.methods.multiscale._pyramid import Pyramid, build_pyramid, principal_frame, typical_spacing
+from svgenes.methods.multiscale._pyramid import Pyramid, build_pyramid
 
 _MANY_SPOTS = 50_000
 _MAX_NODES = 2**20
@@ -14,19 +14,17 @@ _COUNTS_PER_NODE = 20
 
 def frame_and_order(section: Section) -> tuple[FloatArray, IntArray]:
     """Coordinates, and an order in which every run of spots is compact, that turn with the tissue."""
-    frame = principal_frame(section.coords)
-    return frame, spatial_order(frame)
+    return section.turned
 
 
 def lay_pyramid(
     section: Section,
     finest_scale: float | None,
     *,
-    placed: tuple[FloatArray, IntArray] | None = None,
     least_doublings: int = 0,
 ) -> Pyramid:
     """Start at the spots' spacing; on a large section, coarser, and more so if it is shallow."""
-    frame, order = placed or frame_and_order(section)
+    frame, order = section.turned
     spacing, n_axes = typical_spacing(frame, order), frame.shape[1]
     if finest_scale is not None:
         # On a finer grid than this, few spots would share a node.

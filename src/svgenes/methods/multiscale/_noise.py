@@ -23,13 +23,17 @@ class Depth:
     totals: FloatArray
     #: The user's covariates and, for values that are not counts, those that stand for depth.
     covariates: FloatArray | None
-    n_reference_genes: int = 0
+    #: Spots x control probes.
+    controls: Block | None = None
+    #: Whether the values have no unit, so that counting noise cannot be told from their size.
+    is_unitless: bool = False
 
     def at(self, spots: IntArray) -> "Depth":
         """Of these spots alone."""
         size, totals = self.size[spots], self.totals[spots]
         covariates = None if self.covariates is None else self.covariates[spots]
-        return Depth(size / size.mean(), totals / totals.mean(), covariates, self.n_reference_genes)
+        controls = None if self.controls is None else self.controls.tocsr()[spots].tocsc()
+        return Depth(size / size.mean(), totals / totals.mean(), covariates, controls, self.is_unitless)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,18 +43,29 @@ class Noise:
     size: FloatArray
     n_classes: int
     sum_of_squares: float
+    is_unitless: bool
 
     @classmethod
     def of(cls, depth: Depth) -> "Noise":
-        return cls(depth.size, len(DISPERSIONS) if np.ptp(depth.size) > 1e-9 else 1, float(depth.size @ depth.size))
+        n_classes = len(DISPERSIONS) if np.ptp(depth.size) > 1e-9 else 1
+        return cls(depth.size, n_classes, float(depth.size @ depth.size), depth.is_unitless)
 
     def classes(self, block: Block) -> list[tuple[int, IntArray]]:
         """Each class that occurs in a block, with its genes."""
         if self.n_classes == 1:
             return [(0, np.arange(block.shape[1]))]
         borders = np.sqrt(DISPERSIONS[1:] * DISPERSIONS[:-1])
-        numbers = np.digitize(dispersions(block, self.size, self.sum_of_squares), borders)
+        found = _by_growth(block, self.size) if self.is_unitless else dispersions(block, self.size, self.sum_of_squares)
+        numbers = np.digitize(found, borders)
         return [(number, np.flatnonzero(numbers == number)) for number in np.unique(numbers)]
+
+
+def _by_growth(block: Block, size: FloatArray) -> FloatArray:
+    """Each gene's c from how its squared residuals grow with the size, which needs no unit."""
+    values = block.toarray()
+    squares = (values - np.outer(size, values.mean(axis=0))) ** 2
+    growth, most = squares.sum(axis=0) / (1 / size @ squares), np.mean(size**2)
+    return (growth - 1) / np.maximum(most - growth, 1e-9)
 
 
 def weights_and_variances(depth: Depth, number: int) -> tuple[FloatArray, FloatArray]:

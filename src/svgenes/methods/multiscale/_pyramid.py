@@ -11,14 +11,13 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._runtime.jit import kernel
-from svgenes._space.neighbors import spot_spacing
-from svgenes._space.order import spatial_order, z_curve_keys
+from svgenes._space.frame import GOLDEN, typical_spacing  # noqa: F401
+from svgenes._space.order import z_curve_keys
 from svgenes._types import FloatArray, IntArray
 
 _BITS = 20
 # Keeps the spots of a lattice off the cells' borders, where rounding would decide their cell.
 _MARGIN = 0.2731
-_GOLDEN = (np.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +106,7 @@ class Pyramid:
         def draw(at: FloatArray) -> IntArray:
             return np.minimum(np.searchsorted(reach, at, "right"), len(self.order)) - 1
 
-        first = draw((np.arange(n_first) + _GOLDEN) * reach[-1] / n_first)
+        first = draw((np.arange(n_first) + GOLDEN) * reach[-1] / n_first)
         own = level.ancestors[finest[first]]
         cell_at = np.full(len(level.keys) + 1, -1)
         cell_at[level.corners[:, 0]] = np.arange(len(level.corners))
@@ -116,7 +115,7 @@ class Pyramid:
         low = np.r_[reach[level.starts[near]], np.zeros((1, n_first))]
         mass = np.r_[np.where(near < 0, 0, reach[level.starts[near + 1]] - low[:-1]), np.full((1, n_first), reach[-1])]
         stratum, index = np.nonzero(mass > 0)
-        phase = np.arange(1, len(index) + 1) * _GOLDEN % 1
+        phase = np.arange(1, len(index) + 1) * GOLDEN % 1
         second = draw(low[stratum, index] + mass[stratum, index] * (np.arange(n_draws)[:, None] + phase) / n_draws)
 
         is_adjacent = (near[:, index[-n_first:]][:, None] == level.ancestors[finest[second[:, -n_first:]]]).any(0)
@@ -132,31 +131,6 @@ class Pyramid:
 def grid_steps(n_axes: int, steps: tuple[int, ...] = (-1, 0, 1)) -> IntArray:
     """Every combination of steps along the axes, the first axis changing fastest."""
     return np.array(list(product(steps, repeat=n_axes)))[:, ::-1]
-
-
-def principal_frame(coords: FloatArray) -> FloatArray:
-    """The coordinates along the tissue's principal axes, each pointing towards its longer tail, starting at 0."""
-    centred = np.array([axis - axis.mean() for axis in coords.T])
-    scatter = centred @ centred.T
-    # A symmetric tissue has no such axes or tails. It keeps those of the slide, which rounding errors must not upset.
-    bias = 1e-7 * np.trace(scatter) * np.diag(np.arange(len(scatter), 0, -1))
-    directions = np.linalg.eigh(scatter + bias)[1].T[::-1]
-    directions = directions * np.where(directions @ _GOLDEN ** np.arange(len(scatter)) < 0, -1, 1)[:, None]
-    turned = directions @ centred
-    scale = 1e-7 * len(coords) * (np.trace(scatter) / len(coords)) ** 1.5
-    turned *= np.array([[-1 if (axis * axis) @ axis < -scale else 1] for axis in turned])
-    return np.column_stack([axis - axis.min() for axis in turned])
-
-
-def typical_spacing(coords: FloatArray, order: IntArray | None = None) -> float:
-    """The median distance to the fourth nearest distinct position, in a few runs of the spots' spatial order."""
-    n_patches, size = 8, 256
-    if len(coords) > n_patches * size:
-        order = spatial_order(coords) if order is None else order
-        centres = (2 * np.arange(n_patches) + 1) * len(coords) // (2 * n_patches)
-        patches = coords[order[(centres[:, None] + np.arange(size) - size // 2).ravel()]]
-        return spot_spacing(patches, 4) or spot_spacing(coords, 4)
-    return spot_spacing(coords, 4)
 
 
 def build_pyramid(frame: FloatArray, length: float) -> Pyramid:

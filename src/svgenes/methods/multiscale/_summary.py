@@ -3,8 +3,8 @@
 import numpy as np
 
 from svgenes._stats.multiple import cauchy
-from svgenes._stats.tails import log_skewed_tail
 from svgenes._types import Columns, FloatArray
+from svgenes.methods.multiscale._controls import ControlPatterns, log_tail
 from svgenes.methods.multiscale._null import Statistics
 
 # Both are empirical: a level's far tail is heavier than three moments say, and adjacent levels are correlated.
@@ -17,10 +17,12 @@ _HALF_CREDIT_P = 0.01
 _HALF_CREDIT_SPOTS = 20
 
 
-def summarise(statistics: Statistics, powers: FloatArray, lengths: FloatArray) -> Columns:
+def summarise(
+    statistics: Statistics, powers: FloatArray, lengths: FloatArray, controls: ControlPatterns | None = None
+) -> Columns:
     """Join the levels, which lie along the last axis."""
     z = statistics.z
-    by_level = log_skewed_tail(z, _SKEWNESS_FACTOR * statistics.skewness)
+    by_level = log_tail(z, _SKEWNESS_FACTOR * statistics.skewness, statistics.error, controls)
     joined = cauchy(by_level)
     is_tiny = joined < -30
     log_p = np.where(

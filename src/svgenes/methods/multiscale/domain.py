@@ -1,18 +1,18 @@
 """The multiscale model's test for the markers of given domains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
 
 from svgenes._stats.blocks import with_values
+from svgenes._stats.by_label import label_sums
 from svgenes._stats.multiple import simes
-from svgenes._stats.tails import log_skewed_tail
-from svgenes._types import Array, Block, Columns, FloatArray, IntArray
+from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Method, Section, UntestableSectionError, register, status_where
-from svgenes.methods.multiscale._depth import estimate_depth, label_sums
-from svgenes.methods.multiscale._levels import frame_and_order
+from svgenes.methods.multiscale._controls import ControlPatterns, log_tail
+from svgenes.methods.multiscale._depth import estimate_depth
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status, unshrunk, weights_and_variances
 from svgenes.methods.multiscale._residuals import ResidualModel, weighted_basis
 
@@ -30,6 +30,8 @@ class _Contrasts:
     #: The sums of v g**2 and v g**3, as shares of those of v (1 - h) and v.
     second: FloatArray
     third: FloatArray
+    #: The sum of v g**2 itself, which is what one more count per spot adds to the statistic.
+    response: FloatArray
     #: Spots x domains, whose sum times r**2 is the variance when the noise follows the covariates; None without any.
     uneven: FloatArray | None
 
@@ -47,7 +49,7 @@ class _Contrasts:
         second = noise_loadings[0] / basis[0, 0] / (variance @ (1 - leverage))
         uneven = unshrunk(basis @ noise_loadings, leverage) if basis.shape[1] > 1 else None
         model = ResidualModel.of(weights, variance, basis, [], order)
-        return cls(model, loadings, second, third / variance.sum(), uneven)
+        return cls(model, loadings, second, third / variance.sum(), noise_loadings[0] / basis[0, 0], uneven)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,32 @@ class _Domains:
     #: Per domain, its spots and the sum of their size factors.
     n_spots: IntArray
     sizes: FloatArray
-    is_counts: bool
+    kind: str
+    controls: ControlPatterns | None = None
+
+    def statistics(self, block: Block) -> tuple[FloatArray, BoolArray]:
+        """Stack genes x domains of z, of z corrected for continuity, its skewness and the excess that gives z = 1.
+
+        Also return which genes have no residuals.
+        """
+        (n_spots, n_genes), n_domains = block.shape, len(self.sizes)
+        found, is_flat = np.empty((4, n_genes, n_domains)), np.empty(n_genes, bool)
+        for number, genes in self.noise.classes(block):
+            contrasts = self.classes[number]
+            residuals = contrasts.model.residuals(block, genes)
+            sums = label_sums(self.labels, n_domains, residuals.listed(residuals.values, n_spots))
+            sums -= residuals.coefficients @ contrasts.loadings
+            m2, m3 = residuals.powers.T[:2, :, None]
+            variance = m2 * contrasts.second
+            skewness = m3 * contrasts.third / variance**1.5
+            if contrasts.uneven is not None:
+                variance = np.maximum(variance, contrasts.model.sums(residuals, contrasts.uneven, 2))
+            deviation = np.sqrt(variance)
+            # The sum moves in steps of about m3 / m2: one count of a sparse gene, or one outlier.
+            corrected = (sums - np.abs(m3) / m2 / 2) / deviation
+            found[:, genes] = sums / deviation, corrected, skewness, deviation / contrasts.response
+            is_flat[genes] = residuals.is_flat
+        return found, is_flat
 
 
 @register
@@ -91,9 +118,9 @@ class MultiscaleDomain(Method):
         if len(section.groups) < 2:
             raise UntestableSectionError("there is only one domain")
         assert section.domains is not None
-        order = frame_and_order(section)[1]
+        order = section.turned[1]
         order = order[np.argsort(section.domains[order], kind="stable")]
-        return order, estimate_depth(section, genes, order)
+        return order, estimate_depth(section, genes)
 
     def prepare(self, section: Section, survey: tuple[IntArray, Depth]) -> _Domains:
         assert section.domains is not None
@@ -106,25 +133,16 @@ class MultiscaleDomain(Method):
         )
         if (status != "ok").all():
             raise UntestableSectionError(status[np.argmax(n_spots)])
-        return _Domains(labels, noise, classes, status, n_spots, np.bincount(labels, depth.size), section.is_counts)
+        state = _Domains(labels, noise, classes, status, n_spots, np.bincount(labels, depth.size), section.kind)
+        if depth.controls is None or not depth.controls.nnz:
+            return state
+        _, z, skewness, error = state.statistics(depth.controls[:, np.diff(depth.controls.indptr) > 0])[0]
+        return replace(state, controls=ControlPatterns.of(z, skewness, error, depth.controls.shape[1]))
 
     def score(self, state: _Domains, block: Block) -> Columns:
         (n_spots, n_genes), n_domains = block.shape, len(state.sizes)
-        z, log_p, is_flat = np.empty((n_genes, n_domains)), np.empty((n_genes, n_domains)), np.empty(n_genes, bool)
-        for number, genes in state.noise.classes(block):
-            contrasts = state.classes[number]
-            residuals = contrasts.model.residuals(block, genes)
-            sums = label_sums(state.labels, n_domains, residuals.listed(residuals.values, n_spots))
-            sums -= residuals.coefficients @ contrasts.loadings
-            m2, m3 = residuals.powers.T[:2, :, None]
-            variance = m2 * contrasts.second
-            skewness = m3 * contrasts.third / variance**1.5
-            if contrasts.uneven is not None:
-                variance = np.maximum(variance, contrasts.model.sums(residuals, contrasts.uneven, 2))
-            # The sum moves in steps of about m3 / m2: one count of a sparse gene, or one outlier.
-            corrected = (sums - np.abs(m3) / m2 / 2) / np.sqrt(variance)
-            z[genes], log_p[genes] = sums / np.sqrt(variance), log_skewed_tail(corrected, skewness)
-            is_flat[genes] = residuals.is_flat
+        (z, corrected, skewness, error), is_flat = state.statistics(block)
+        log_p = log_tail(corrected, skewness, error, state.controls)
         log_p[:, state.status != "ok"] = np.nan
 
         change = _log2_fold_change(state, label_sums(state.labels, n_domains, block))
@@ -145,15 +163,12 @@ class MultiscaleDomain(Method):
             "group_fraction_out": (detected.sum(axis=1, keepdims=True) - detected) / (n_spots - state.n_spots),
         }
 
-    def describe(self, state: _Domains) -> dict[str, str | float | Array]:
-        return {"size_factor": state.noise.size}
-
 
 def _log2_fold_change(state: _Domains, inside: FloatArray) -> FloatArray:
-    """Of counts per unit of depth; other values are taken for natural logarithms."""
+    """Of amounts per unit of depth. Residuals have no ratio, and give the difference of their means."""
     total, size_outside = inside.sum(axis=1, keepdims=True), state.sizes.sum() - state.sizes
-    if not state.is_counts:
-        return (inside / state.sizes - (total - inside) / size_outside) / np.log(2)
+    if state.kind in {"log", "residuals"}:
+        return (inside / state.sizes - (total - inside) / size_outside) / (np.log(2) if state.kind == "log" else 1)
     mean = total / state.sizes.sum()
     above = (inside + _PSEUDOCOUNT) / (mean * state.sizes + _PSEUDOCOUNT)
     return np.log2(above * (mean * size_outside + _PSEUDOCOUNT) / (total - inside + _PSEUDOCOUNT))

@@ -1,9 +1,7 @@
 """The multiscale score test for overall spatial variation: the default method."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from operator import call
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from svgenes._types import Array, Block, Columns
 from svgenes.methods import Genes, Info, Method, Section, register
 from svgenes.methods.multiscale._depth import estimate_depth
 from svgenes.methods.multiscale._geometry import Grids, PreparedTest
-from svgenes.methods.multiscale._levels import frame_and_order, lay_pyramid
+from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._noise import Depth
 
 
@@ -61,12 +59,7 @@ class Multiscale(Method):
         return int(np.clip(min(typical, 2**24 // section.n_spots), 4, 2048))
 
     def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth]:
-        frame, order = frame_and_order(section)
-        side_by_side: list[Callable[[], Any]] = [
-            lambda: Grids.of(section, lay_pyramid(section, self.finest_scale, placed=(frame, order))),
-            lambda: estimate_depth(section, genes, order),
-        ]
-        return tuple(section.map(call, side_by_side))
+        return Grids.of(section, lay_pyramid(section, self.finest_scale)), estimate_depth(section, genes)
 
     def prepare(self, section: Section, survey: tuple[Grids, Depth]) -> PreparedTest:
         return PreparedTest.of(section, *survey)
@@ -75,5 +68,4 @@ class Multiscale(Method):
         return state.columns(block)
 
     def describe(self, state: PreparedTest) -> dict[str, str | float | Array]:
-        lengths = {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
-        return {"size_factor": state.noise.size, "n_reference_genes": state.n_reference_genes, **lengths}
+        return {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
