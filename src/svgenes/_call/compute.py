@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from svgenes import __version__
+from svgenes._call.explained import explained_tables
 from svgenes._call.fingerprint import fingerprint
 from svgenes._call.request import Request
 from svgenes._call.stored_depth import size_factors_of
@@ -55,7 +56,7 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
         **recorded_selection(request.selection),
         **study.choices,
     }
-    return Run(params, tables | _descriptions(outcomes, study))
+    return Run(params, tables | _descriptions(outcomes, study) | explained_tables(outcomes, study))
 
 
 def _with_modality(outcome: Outcome, other: Outcome, genes: BoolArray) -> Outcome:

@@ -15,7 +15,7 @@ _TIE_BREAK = 1e-9
 def combine(parts: Sequence[Columns], n_spots: Sequence[int]) -> Columns:
     """Join p-values by Cauchy combination, and effects by their mean weighted by spots.
 
-    The score is -log10 of the joined p-value, so that it agrees with the call; without p-values, of the mean rank's share.
+    The score is -log10 of the joined p-value, so that it agrees with the call; else of the mean rank's share.
     """
     if len(parts) == 1:
         return parts[0]

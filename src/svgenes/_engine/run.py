@@ -1,7 +1,7 @@
 """Running a method's steps over the pieces of a study."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -45,6 +45,8 @@ class Outcome:
     description: dict[str, Any] = field(default_factory=dict)
     #: Why the whole piece was skipped, if it was.
     skipped: str | None = None
+    #: The tables of the method's ``explain`` step.
+    explained: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
     #: What the method raised on single genes.
     errors: list[Exception] = field(default_factory=list)
 
@@ -162,7 +164,9 @@ def _run_steps(
     public = {name: values for name, values in columns.items() if not name.startswith("_") and name != "status"}
     succeeded = status[tested] == OK
     everything = {name: _spread(values[succeeded], tested[succeeded], len(status)) for name, values in public.items()}
-    return Outcome(piece, everything | {"status": status}, dict(method.describe(state)), errors=errors)
+    explained = method.explain(state, everything, source.read) if succeeded.any() else {}
+    description = dict(method.describe(state))
+    return Outcome(piece, everything | {"status": status}, description, explained=explained, errors=errors)
 
 
 def _score_block(

@@ -83,6 +83,11 @@ class SectionReader:
         if layout.domains is not None:
             present, codes = np.unique(layout.domains.codes[rows], return_inverse=True)
             return {"groups": tuple(layout.groups[index] for index in present), "domains": codes}
+        if self.needs.reads_labels and layout.cell_types is not None:
+            codes = layout.cell_types.codes[rows]
+            present = np.unique(codes[codes >= 0])
+            groups = tuple(layout.groups[index] for index in present)
+            return {"groups": groups, "cell_types": np.where(codes >= 0, np.searchsorted(present, codes), -1)}
         if layout.proportions is not None:
             proportions = layout.proportions[rows]
             present = np.flatnonzero(proportions.any(axis=0))

@@ -14,6 +14,7 @@ from svgenes._matrix.matrix import Matrix, layers_with_counts, read_matrix
 from svgenes._model.section import LEAST_GENES_FOR_DEPTH, DepthSource
 from svgenes._model.source import SectionData
 from svgenes._read.annotations import read_mask, read_size_factors
+from svgenes._read.clusters import with_clusters_held_out
 from svgenes._read.controls import read_controls, read_fields, read_other_controls
 from svgenes._read.depth import DepthReader, misleads
 from svgenes._read.layout import SectionRows, Spots
@@ -47,9 +48,13 @@ class Inputs:
 
 
 def read_study(layout: Spots, needs: Needs, *, seed: int, n_jobs: int, earlier: RecordedDepth | None = None) -> Inputs:
-    """Read the matrix, and cut everything into sections. ``earlier`` is a stored depth from more genes than are left."""
+    """Read the matrix, and cut it into sections. ``earlier`` is a stored depth from more genes than are left."""
     table = layout.table
     require_choice("values", layout.selection.values, get_args(ValueKind))
+    if needs.tests_domains:
+        layout = with_clusters_held_out(layout)
+    if needs.reads_labels and layout.untyped is not None:
+        layout = replace(layout, used=layout.used | layout.untyped)
     wanted, control = read_mask(table, layout.selection.mask_var, "var"), read_controls(table)
     if control.all():
         control = ~control  # A matrix of controls alone is the user's own choice, and has no other background.

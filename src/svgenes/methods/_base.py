@@ -1,7 +1,7 @@
 """The contract between the engine and a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -120,6 +120,16 @@ class Method(ABC):
     def finish(self, state: Any, columns: Columns) -> Columns:
         """Pool across the section's tested genes: all of those whose status is ok."""
         return columns
+
+    def explain(
+        self, state: Any, results: Columns, read: Callable[[IntArray], Block]
+    ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
+        """Return further tables by name, each as pieces whose columns are arrays or single values.
+
+        ``results`` has a row for every gene of the matrix, and ``read`` gives the genes at ascending positions. Such
+        positions in a column ``gene``, and the section's own in a column ``spot``, are stored as names.
+        """
+        return {}
 
     def shuffled(self, state: Any, block: Block) -> ShuffledStatistic:
         """Return the block's bare statistic as a function of the spots' order. Overriding this enables ``n_perms``."""

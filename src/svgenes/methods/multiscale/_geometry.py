@@ -62,18 +62,23 @@ class PreparedTest:
             found = test._statistics(depth.controls[:, np.diff(depth.controls.indptr) > 0])[0]
         return replace(test, controls=ControlPatterns.of(found.z, found.skewness, found.error, depth.controls.shape[1]))
 
-    def columns(self, block: Block) -> Columns:
-        """Test a block of genes."""
+    def columns(self, block: Block, *, by_level: bool = False) -> Columns:
+        """Test a block of genes. ``by_level`` adds each level's estimate of the pattern's variance, and its error."""
         statistics, powers, squared_mean, is_flat = self._statistics(block)
         variance, error = variance_at_no_distance(statistics)
         unit = squared_mean if self.is_counts else 1
-        return {
+        columns = {
             **summarise(statistics, powers, self.lengths, self.controls),
             "status": gene_status(block, is_flat),
             "spatial_variance": variance / unit,
             "spatial_variance_se": error / unit,
             **evidence_by_level(statistics.z[:, : self.n_shown]),
         }
+        for number in range(self.n_shown if by_level else 0):
+            z, step = statistics.z[:, number], statistics.error[:, number] / unit
+            columns[f"variance_level{number}"] = z * step
+            columns[f"variance_level{number}_se"] = step * np.sqrt(1 + statistics.skewness[:, number] * z.clip(0))
+        return columns
 
     def _statistics(self, block: Block) -> tuple[Statistics, FloatArray, FloatArray, BoolArray]:
         """Also each gene's sums of powers of the residuals, its squared mean, and whether it has no residuals."""
