@@ -32,9 +32,10 @@ def spots_only(layout: Spots, rows: IntArray, genes: IntArray) -> AnnData:
     replica.obs = _in_memory(table.obs).iloc[rows].copy()
     replica.var = pd.DataFrame(index=table.var_names[genes])
     replica.obsm["spatial"] = layout.coords[rows]
+    replica.uns["spatial_unit"] = layout.unit
     if layout.libraries is not None:
         replica.obs["section"] = pd.Categorical(np.array(layout.libraries.names, object)[layout.libraries.codes[rows]])
-    if "spatial" in table.uns and layout.selection.spatial_key == "spatial":
+    if "spatial" in table.uns and layout.frame == "spatial":
         replica.uns["spatial"] = deepcopy(table.uns["spatial"])
     return replica
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from svgenes._checks import require_choice
-from svgenes._read.annotations import read_labels
 from svgenes._read.layout import Spots
 from svgenes._types import IntArray
 
@@ -29,7 +28,7 @@ def read_replicates(layout: Spots, condition_key: str, donor_key: str | None, re
     if layout.library_key is None:
         raise ValueError("compare needs several sections, as spots are no replicates. Name them with library_key.")
     condition_of = _label_of_sections(layout, condition_key, "condition_key")
-    labels = read_labels(layout.table, condition_key, "condition_key").names
+    labels = layout.labels(condition_key, "condition_key").names
     conditions = [label for label in labels if label in condition_of.values()]
     if len(conditions) < 2:
         raise ValueError(f"compare needs at least two conditions, but obs[{condition_key!r}] has {conditions}.")
@@ -56,7 +55,7 @@ def read_replicates(layout: Spots, condition_key: str, donor_key: str | None, re
 
 
 def _label_of_sections(layout: Spots, key: str, argument: str) -> dict[str, str]:
-    labels, found = read_labels(layout.table, key, argument), {}
+    labels, found = layout.labels(key, argument), {}
     for part in layout.parts:
         names = [labels.names[code] for code in np.unique(labels.codes[part.rows]) if code >= 0]
         if len(names) > 1:

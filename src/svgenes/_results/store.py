@@ -41,6 +41,8 @@ def stored_runs(table: AnnData) -> dict[str, Mapping[str, Any]]:
     for entry in entries.values():
         # read_lazy leaves the tables on disk; they are read once.
         entry.update({name: value.to_memory() for name, value in entry.items() if hasattr(value, "to_memory")})
+        if "genes" in entry and entry["genes"].index.name is None:
+            entry["genes"].index.name = "gene"  # Older anndata loses the name there.
     return dict(sorted(entries.items(), key=lambda item: item[1]["serial"]))
 
 
@@ -149,18 +151,6 @@ def stored_size_factors(table: AnnData, used: BoolArray) -> FloatArray | None:
             if factors.index.equals(table.obs_names) and factors[used].isna().sum() <= entry["params"]["n_empty_spots"]:
                 return factors.to_numpy(float)
     return None
-
-
-def genes_were_renamed(table: AnnData, names: pd.Index) -> bool:
-    """Whether ``var`` holds the genes that a run knew by these names, in their order, as its scores show."""
-    scores = [table.var[name] for _, prefix in VAR_COLUMNS.values() if (name := prefix + "score") in table.var.columns]
-    runs = [entry["genes"] for entry in stored_runs(table).values() if "genes" in entry]
-    return any(
-        np.array_equal(np.asarray(score), genes["score"], equal_nan=True)
-        for genes in runs
-        if genes.index.equals(names)
-        for score in scores
-    )
 
 
 def is_plain(value: object) -> bool:

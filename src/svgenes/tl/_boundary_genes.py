@@ -7,6 +7,7 @@ from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
+from svgenes._read.annotations import LabelKey
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result
@@ -15,7 +16,7 @@ from svgenes.methods.domain._borders import BoundaryGenes
 
 def boundary_genes(
     data: Data,
-    domain_key: str,
+    domain_key: LabelKey,
     *,
     width: float = 5.0,
     min_contact: int = 10,

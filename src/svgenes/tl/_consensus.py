@@ -20,6 +20,7 @@ from svgenes._engine.significance import SignificanceRule
 from svgenes._engine.tables import build_tables
 from svgenes._model.questions import QUESTIONS, Question
 from svgenes._model.source import SectionData
+from svgenes._read.annotations import LabelKey
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
@@ -48,9 +49,9 @@ def consensus(
     size_factors: str | None = "auto",
     covariates: str | Sequence[str] | None = None,
     connectivity_key: str | None = None,
-    cell_type_key: str | None = None,
-    domain_key: str | None = None,
-    within: str | None = None,
+    cell_type_key: LabelKey = None,
+    domain_key: LabelKey = None,
+    within: LabelKey = None,
     library_key: LibraryKey = None,
     fdr: float = 0.05,
     min_effect: float | None = None,

@@ -14,6 +14,7 @@ from svgenes._call.request import Request, Seed, category_of, question_of
 from svgenes._checks import require_choice
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
+from svgenes._read.annotations import LabelKey
 from svgenes._read.container import table_of
 from svgenes._read.derived_tables import with_counts
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
@@ -47,9 +48,9 @@ def negative_control(
     size_factors: str | None = "auto",
     covariates: str | Sequence[str] | None = None,
     connectivity_key: str | None = None,
-    cell_type_key: str | None = None,
-    domain_key: str | None = None,
-    within: str | None = None,
+    cell_type_key: LabelKey = None,
+    domain_key: LabelKey = None,
+    within: LabelKey = None,
     library_key: LibraryKey = None,
     fdr: float = 0.05,
     min_effect: float | None = None,
