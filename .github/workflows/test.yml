@@ -30,6 +30,17 @@ jobs:
             3.12
       - run: bash .ci/run
 
+  floors:
+    name: The lowest version of each dependency
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: .ci/floors python "$RUNNER_TEMP/floors" -q
+
   pre-releases:
     runs-on: ubuntu-latest
     timeout-minutes: 30
