@@ -164,7 +164,7 @@ def two():
 
 def inferred(adata, **arguments):
     svg.tl.detect(adata, "sparkx", **arguments)
-    return adata.uns["svg"]["sparkx"]["params"]["library_key"]
+    return adata.uns["svg"]["sparkx"]["params"].get("library_key")
 
 
 def test_the_libraries_of_the_images_outrank_a_usual_name(two, caplog):

@@ -81,3 +81,59 @@ def test_unclear_tables_and_systems_raise(sdata):
         svg.tl.detect(sdata)
     svg.tl.detect(sdata, table_key="plain")
     assert sdata["plain"].var["spatially_variable"].iloc[0]
+
+
+def test_shapes_label_the_spots_through_their_own_transformation(sdata, tissue, tmp_path):
+    import geopandas
+    import shapely
+    from spatialdata.models import ShapesModel
+    from spatialdata.transformations import Scale
+
+    boxes = geopandas.GeoDataFrame({"name": ["a", "b"]}, geometry=[shapely.box(0, 0, 4, 9), shapely.box(4, 0, 10, 9)])
+    sdata["drawn"] = ShapesModel.parse(boxes, transformations={"global": Scale([10, 10], ("x", "y"))})
+    expected = np.where(tissue.obsm["spatial"][:, 0] < 40, "a", "b")
+    for key, system in (("drawn", None), ("drawn", "half"), (sdata["drawn"], None)):
+        domains = read_layout(sdata, Selection(domain_key=key, coordinate_system=system)).domains
+        np.testing.assert_array_equal(np.asarray(domains.as_column()), expected)
+    svg.tl.detect(sdata, domain_key="drawn")
+    np.testing.assert_array_equal(sdata["table"].obs["svg_in_drawn"].astype(str), expected)
+    sdata.write(tmp_path / "drawn.zarr")
+
+
+def test_a_transformation_from_a_plane_into_space_keeps_z(sdata, tissue):
+    from spatialdata.transformations import Affine, set_transformation
+
+    tilt = Affine([[2, 0, 0], [0, 0, 5], [0, 2, 1], [0, 0, 1]], ("x", "y"), ("x", "y", "z"))
+    set_transformation(sdata["spots"], tilt, "global")
+    x, y = tissue.obsm["spatial"].T
+    np.testing.assert_allclose(read_layout(sdata, Selection()).coords, np.c_[x, 5 + 0 * x, y + 1])
+
+
+def test_an_empty_polygon_is_left_out_or_placed_by_the_table(sdata, tissue):
+    import shapely
+
+    shapes = sdata["spots"]
+    shapes["geometry"] = shapely.buffer(shapes.geometry.to_numpy(), np.where(shapes.index == 7, -1, 1))
+    spots = read_layout(sdata, Selection())
+    assert list(np.flatnonzero(~spots.used)) == [6]
+    assert spots.notes == ("1 spot with a missing or placeholder position left out",)
+    sdata["table"].obsm["spatial"] = tissue.obsm["spatial"][:, ::-1] * 3
+    np.testing.assert_allclose(read_layout(sdata, Selection()).coords, tissue.obsm["spatial"], atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(50, 70), (6, 30, 20)])
+def test_the_centroids_of_a_raster_are_spatialdatas(shape, monkeypatch):
+    import anndata as ad
+    from spatialdata import SpatialData, get_centroids
+    from spatialdata.models import Labels2DModel, Labels3DModel, TableModel
+    from spatialdata.transformations import Scale
+
+    monkeypatch.setattr("svgenes._read.elements._BAND", 200)
+    pixels, axes = 3 * np.random.default_rng(0).integers(20, size=shape), tuple("zyx"[-len(shape) :])
+    model = Labels2DModel if len(shape) == 2 else Labels3DModel
+    labels = model.parse(pixels, dims=axes, chunks=16, transformations={"global": Scale([2, 3], ("x", "y"))})
+    obs = pd.DataFrame({"region": pd.Categorical(["cells"] * 19), "instance": np.arange(57, 0, -3)})
+    table = TableModel.parse(ad.AnnData(np.ones((19, 1)), obs), "cells", "region", "instance")
+    expected = get_centroids(labels).compute().loc[obs["instance"], sorted(axes)]
+    found = read_layout(SpatialData(labels={"cells": labels}, tables={"table": table}), Selection()).coords
+    np.testing.assert_allclose(found, expected)

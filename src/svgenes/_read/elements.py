@@ -54,9 +54,7 @@ def affine(element: Any, system: str, axes: str = "xy") -> FloatArray:
     """3 x (axes + 1): takes the element's own axes, and a 1, to the system's x, y and z."""
     from spatialdata.transformations import get_transformation
 
-    transformation = get_transformation(element, system)
-    # Asked for fewer axes than it has, a transformation drops or refuses the others.
-    return transformation.to_affine_matrix(tuple("xyz"), tuple("xyz"))[:3, [*range(len(axes)), 3]]
+    return get_transformation(element, system).to_affine_matrix(tuple(axes), ("x", "y", "z"))[:3]
 
 
 def plane_affine(element: Any, system: str) -> FloatArray:
