@@ -129,7 +129,7 @@ def test_partial_conjunction_is_valid_at_the_edge_of_its_null(least):
 def test_without_pvalues_the_kth_best_rank_decides():
     score = np.array([[9, 1, 1], [5, 5, 2], [2, 2, 9], [1, np.nan, np.nan]], float)
     found = in_at_least(2, score, None)["score"]
-    np.testing.assert_allclose(found, 1 - np.array([3, 2, 2, np.nan]) / 5)
+    np.testing.assert_allclose(10**-found, np.array([3, 2, 2, np.nan]) / 5)
 
 
 def part(**columns):

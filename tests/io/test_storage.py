@@ -89,7 +89,7 @@ def assert_reads(table, dense, seed=0):
     matrix = read_matrix(table, None, used, control, 2)
     finite = np.isfinite(dense[used]).all(axis=0)
     counted = np.where(used[:, None] & finite & ~control, dense, 0)
-    values = dense[used][np.isfinite(dense[used])]
+    values = dense[used][np.isfinite(dense[used]) & ~control]
     np.testing.assert_array_equal(matrix.summary.finite_genes, finite)
     np.testing.assert_allclose(matrix.summary.totals, counted.sum(axis=1), rtol=1e-12, atol=1e-12)
     np.testing.assert_array_equal(matrix.summary.n_detected, (counted != 0).sum(axis=1))

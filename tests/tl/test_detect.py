@@ -91,7 +91,7 @@ def test_a_users_method_runs_and_calls_the_top_tenth(tissue):
     np.testing.assert_allclose(table["score"], x @ tissue.X.toarray() / tissue.X.toarray().sum(axis=0))
     assert table["significant"].sum() == 4
     with pytest.raises(ValueError, match=r"648 spots in a section \(its limit is 400\).*multiscale"):
-        svg.tl.detect(ad.concat([tissue, tissue], index_unique="-"), Eastward())
+        svg.tl.detect(ad.concat([tissue, tissue], index_unique="-"), Eastward(), library_key=False)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,13 +8,13 @@ from zlib import crc32
 import numpy as np
 
 from svgenes._call.compute import recorded_selection, run_on_study
+from svgenes._call.reading import read_inputs
 from svgenes._call.request import Request
-from svgenes._call.stored_depth import depth_of_more_genes
 from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
 from svgenes._read.one_cell_type import read_spots
 from svgenes._read.selection import Data, Selection
-from svgenes._read.study import Inputs, read_study, report_inferences
+from svgenes._read.study import Inputs, report_inferences
 from svgenes._results.run import Result, Run
 from svgenes._results.store import stored_runs
 from svgenes._types import BoolArray
@@ -39,10 +39,7 @@ class Call:
 
     def read(self, needs: Needs | None = None) -> Inputs:
         """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix."""
-        needs = needs or Needs(prefers_counts=True)
-        inputs = read_study(
-            self.spots, needs, seed=self.seed, n_jobs=self.n_jobs, earlier=depth_of_more_genes(self.spots)
-        )
+        inputs = read_inputs(self.spots, needs, seed=self.seed, n_jobs=self.n_jobs)
         report_inferences(inputs)
         self.choices.update(inputs.choices)
         return inputs

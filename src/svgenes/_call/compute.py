@@ -73,7 +73,11 @@ def _with_modality(outcome: Outcome, other: Outcome, genes: BoolArray) -> Outcom
 def recorded_selection(selection: Selection) -> dict[str, Any]:
     """The data arguments as they are stored; one that was an array or another object is only noted."""
     recorded = {field.name: getattr(selection, field.name) for field in fields(selection)}
-    objects = {name: NOT_STORED for name, value in recorded.items() if not isinstance(value, str | int | None)}
+    objects: dict[str, Any] = {
+        name: NOT_STORED for name, value in recorded.items() if not isinstance(value, str | int | None)
+    }
+    if isinstance(selection.features, list | tuple | pd.Index):
+        objects["features"] = list(selection.features)
     recorded["values_stated"] = recorded.pop("values")  # "values" says what they were found to be.
     return recorded | objects | {"covariates": selection.covariate_names, "pooled": selection.library_key is False}
 

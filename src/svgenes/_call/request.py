@@ -84,7 +84,8 @@ class Request:
         """The method's key, with a suffix where the method could also answer another question."""
         key = self.method.info.key
         is_ambiguous = self.question == "within" or len(categories_of(self.method)) > 1
-        return f"{key}_{self.question}" if is_ambiguous and self.question != "overall" else key
+        key = f"{key}_{self.question}" if is_ambiguous and self.question != "overall" else key
+        return key if self.selection.features is None else f"{key}_features"
 
     @property
     def permutations(self) -> int | None:

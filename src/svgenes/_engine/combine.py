@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from svgenes._stats.multiple import cauchy
+from svgenes._stats.multiple import benjamini_hochberg, cauchy
+from svgenes._stats.tails import log_f_tail
 from svgenes._types import Array, Columns, FloatArray
 from svgenes.methods._base import OK
 
@@ -100,6 +101,10 @@ def _estimate(name: str, values: FloatArray, errors: FloatArray | None, n_spots:
         variance = np.nansum(weights**2 * (errors**2 + between[:, None]), axis=1)
         pooled[f"{name}_se"] = np.where(np.isnan(mean), np.nan, np.sqrt(variance))
         pooled[f"{name}_i2"] = np.where(df > 0, excess / np.maximum(q, df), np.nan)
+        if name != "effect":
+            # The parts are the sample, so few of them prove little however many spots each has.
+            log_p = np.where(df > 0, log_f_tail(mean**2 / variance, 1, np.maximum(df, 1)), np.nan)
+            pooled |= {f"{name}_pval": np.exp(log_p), f"{name}_padj": benjamini_hochberg(log_p)}
     return pooled
 
 

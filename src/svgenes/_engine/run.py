@@ -86,20 +86,23 @@ def _run_both(
 ) -> Outcome:
     """With a misleading preprocessing of its own, a method gives its published statistic and, run again, its calls."""
     if piece.published is None:
-        return _run_piece(method, piece, roles, n_perms, advance)
-    published = _run_piece(method, piece.published, roles, None, partial(_scaled, advance, 0.5)).columns
-    outcome = _run_piece(method, piece, roles, n_perms, partial(_scaled, advance, 0.5))
-    columns = outcome.columns | {name: values for name, values in published.items() if name in outcome.columns}
+        return _run_piece(method, piece, roles, n_perms, advance, dict)
+    half = partial(_scaled, advance, 0.5)
+    published = _run_piece(method, piece.published, roles, None, half, None).columns
+    return _run_piece(method, piece, roles, n_perms, half, partial(_with_published, published))
+
+
+def _with_published(published: Columns, adjusted: Columns) -> Columns:
+    columns = adjusted | {name: values for name, values in published.items() if name in adjusted}
     for prefix in ("", "group_"):
-        for name in (prefix + each for each in _DECIDING if prefix + each in outcome.columns):
-            columns[name] = outcome.columns[name]
-        if (score := outcome.columns.get(prefix + "score")) is not None:
+        columns |= {prefix + name: adjusted[prefix + name] for name in _DECIDING if prefix + name in adjusted}
+        if (score := adjusted.get(prefix + "score")) is not None:
             theirs = columns[prefix + "score"]
             columns[prefix + "score"] = np.where(np.isnan(theirs) | np.isnan(score), score, theirs)
             columns[prefix + "adjusted_score"] = score
         if prefix + "log_pval" in published:
             columns.setdefault(prefix + "pval_published", np.exp(published[prefix + "log_pval"]))
-    return replace(outcome, columns=columns)
+    return columns
 
 
 def _scaled(advance: Callable[[float], None], weight: float, share: float) -> None:
@@ -118,11 +121,22 @@ def _check_layout(method: Method, section: Section) -> None:
 
 
 def _run_piece(
-    method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Callable[[float], None]
+    method: Method,
+    piece: SectionData,
+    roles: GeneRoles,
+    n_perms: int | None,
+    advance: Callable[[float], None],
+    to_show: Callable[[Columns], Columns] | None,
 ) -> Outcome:
+    """``to_show`` makes the columns that users will see; without it the run is only a step towards another."""
+    roles = roles if piece.finite is None else replace(roles, finite=piece.finite)
     with piece.open() as source, np.errstate(all="ignore"):
-        roles = roles if piece.finite is None else replace(roles, finite=piece.finite)
-        return _run_steps(method, piece, source, roles, n_perms, advance)
+        state, columns, errors = _run_steps(method, piece, source, roles, n_perms, advance)
+        if to_show is None:
+            return Outcome(piece, columns)
+        columns = to_show(columns)
+        explained = method.explain(state, columns, source.read) if (columns["status"] == OK).any() else {}
+        return Outcome(piece, columns, dict(method.describe(state)), explained=explained, errors=errors)
 
 
 def _run_steps(
@@ -132,7 +146,8 @@ def _run_steps(
     roles: GeneRoles,
     n_perms: int | None,
     advance: Callable[[float], None],
-) -> Outcome:
+) -> tuple[Any, Columns, list[Exception]]:
+    """Return the method's state, its columns for every gene of the matrix, and what it raised on single genes."""
     section = piece.section
     detected = source.n_nonzero > 0
     size = method.block_size(section)
@@ -164,9 +179,7 @@ def _run_steps(
     public = {name: values for name, values in columns.items() if not name.startswith("_") and name != "status"}
     succeeded = status[tested] == OK
     everything = {name: _spread(values[succeeded], tested[succeeded], len(status)) for name, values in public.items()}
-    explained = method.explain(state, everything, source.read) if succeeded.any() else {}
-    description = dict(method.describe(state))
-    return Outcome(piece, everything | {"status": status}, description, explained=explained, errors=errors)
+    return state, everything | {"status": status}, errors
 
 
 def _score_block(

@@ -99,6 +99,12 @@ def read_gene_columns(table: AnnData, layer: str | None, positions: ArrayLike) -
     return columns[:, order]
 
 
+def is_on_disk(table: AnnData, layer: str | None) -> bool:
+    """Whether ``X`` or a layer is backed or lazy."""
+    stored = stored_matrix(table, layer)
+    return not (sparse.issparse(stored) or isinstance(stored, np.ndarray))
+
+
 def layers_with_counts(table: AnnData) -> list[str]:
     """The layers whose first rows, or genes if they are stored by gene, hold non-negative whole numbers."""
     heads = {name: _first_values(table.layers[name]) for name in table.layers if name is not None}

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from svgenes._model.section import Section
+from svgenes._space.frame import typical_spacing
 from svgenes._stats.blocks import gene_sums
 from svgenes._stats.by_label import label_sums
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
@@ -30,6 +31,8 @@ class Tiles:
     size: FloatArray
     #: Each spot's bin along x, and along y.
     bins: list[IntArray]
+    #: Per axis, the most tiles that the spots can resolve. Beyond it a lattice of spots would echo any broad pattern.
+    most_tiles: IntArray
     #: Each spot's ninth of a field of view, and pairs x 2 of adjacent ninths: of one field, and of two.
     ninths: IntArray | None
     inside: IntArray
@@ -42,15 +45,16 @@ class Tiles:
             return None
         plane, size = section.coords[:, :2], section.depth / section.depth.mean()
         bins = [(axis * ((_BINS - 1) / axis.max())).astype(np.int32) for axis in plane.T]
+        most = np.clip(plane.max(axis=0) / typical_spacing(plane) / 3, _FEWEST_TILES + 1, _BINS // 4).astype(int)
         if fields is None:
-            return cls(size, bins, None, np.empty((0, 2), int), np.empty((0, 2), int))
-        return cls(size, bins, *_ninths(plane, np.unique(fields[section.rows], return_inverse=True)[1]))
+            return cls(size, bins, most, None, np.empty((0, 2), int), np.empty((0, 2), int))
+        return cls(size, bins, most, *_ninths(plane, np.unique(fields[section.rows], return_inverse=True)[1]))
 
     def __call__(self, block: Block) -> BoolArray:
         """Which of these genes follow the tiles."""
         n_spots, mean = block.shape[0], gene_sums(block) / block.shape[0]
         shared, whole = self._variances(block, mean)
-        repeating = sum(self._line(block, mean, bins) for bins in self.bins)
+        repeating = sum(self._line(block, mean, *axis) for axis in zip(self.bins, self.most_tiles))
         follows = (repeating > _LEAST_SHARE * shared) & (repeating * n_spots > _LEAST_EVIDENCE * whole)
         return follows if self.ninths is None or not len(self.across) else follows | self._steps(block, mean, whole)
 
@@ -63,12 +67,12 @@ class Tiles:
         whole = gene_sums(block, values**2) - 2 * mean * (block.T @ size) + mean**2 * (size @ size)
         return shared / len(size), whole / len(size)
 
-    def _line(self, block: Block, mean: FloatArray, bins: IntArray) -> FloatArray:
+    def _line(self, block: Block, mean: FloatArray, bins: IntArray, most_tiles: int) -> FloatArray:
         """The variance in the strongest frequency along an axis and its first overtone, if it stands alone."""
         residuals = label_sums(bins, _BINS, block) - np.outer(mean, np.bincount(bins, self.size, _BINS))
         power = 2 * np.abs(np.fft.rfft(residuals, 4 * _BINS) / len(bins)) ** 2  # Four steps to each whole cycle.
         lowest, genes = 4 * _FEWEST_TILES, np.arange(len(power))
-        peak = lowest + power[:, lowest:_BINS].argmax(axis=1)
+        peak = lowest + power[:, lowest : 4 * most_tiles].argmax(axis=1)
         beside = power[genes[:, None], peak[:, None] + np.r_[-14:-6, 7:15]].mean(axis=1)
         return np.where(power[genes, peak] > 8 * beside, power[genes, peak] + power[genes, 2 * peak], 0)
 

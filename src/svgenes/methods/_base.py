@@ -127,7 +127,8 @@ class Method(ABC):
         """Return further tables by name, each as pieces whose columns are arrays or single values.
 
         ``results`` has a row for every gene of the matrix, and ``read`` gives the genes at ascending positions. Such
-        positions in a column ``gene``, and the section's own in a column ``spot``, are stored as names.
+        positions in a column ``gene``, and the section's own in a column ``spot``, are stored as names. A column
+        ``group`` holds indices into the section's groups.
         """
         return {}
 

@@ -10,7 +10,7 @@ from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed, category_of, question_of
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._read.selection import Data, FeatureKey, LibraryKey, Mask, Selection, ValueKind
 from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result
 from svgenes.methods import Method
@@ -23,6 +23,7 @@ def detect(
     *,
     layer: str | None = None,
     values: ValueKind = "auto",
+    features: FeatureKey = None,
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -59,6 +60,9 @@ def detect(
     values
         What the matrix holds, where inferring it goes wrong: ``"counts"`` (whole or fractional), ``"intensities"``,
         ``"detections"`` (zeros and ones), ``"log"`` or ``"residuals"`` (also scaled values).
+    features
+        Test other things than genes: a list of ``obs`` columns, an ``obsm`` entry, or gene sets as a dict, a GMT file
+        or decoupler's long table. The run's rows are then these, and ``var`` is left alone. See :doc:`/features`.
     spatial_key
         The coordinates in ``obsm``. By default a SpatialData uses the centroids of the elements that its table
         annotates.

@@ -13,14 +13,11 @@ _SPLINE_COLUMNS = 4
 def estimate_depth(section: Section, genes: Genes, order: object = None) -> Depth:
     """The section's depth in the form that the test takes."""
     size = section.depth if section.reference is None else section.reference
-    totals = section.depth if section.totals is None else section.totals
-    covariates = section.covariates
-    if not section.is_counts and section.depth_source == "reference":
-        covariates = np.hstack([*([] if covariates is None else [covariates]), *_traces_of_depth(section, genes)])
-        covariates = covariates if covariates.size else None
-    return Depth(
-        size / size.mean(), totals / totals.mean(), covariates, section.controls, section.kind == "intensities"
-    )
+    totals = size if section.totals is None or section.kind == "scores" else section.totals
+    columns = [*([] if section.covariates is None else [section.covariates]), *_traces_of_depth(section, genes)]
+    covariates = np.hstack(columns) if any(part.size for part in columns) else None
+    is_unitless = section.kind == "intensities"
+    return Depth(size / size.mean(), totals / totals.mean(), covariates, section.controls, is_unitless)
 
 
 def _entries(block: Block) -> tuple[IntArray, FloatArray]:
@@ -33,8 +30,12 @@ def _traces_of_depth(section: Section, genes: Genes) -> list[FloatArray]:
     One is the number of detected genes. The other is a spot's least non-zero value: what one count was scaled to.
     """
     n_columns = min(_SPLINE_COLUMNS, section.n_spots // 30)
+    if section.is_counts or section.totals is None:
+        return []
+    if section.kind == "scores":
+        return [_natural_spline(np.log(section.totals), n_columns)]
     if section.n_detected.mean() > 0.95 * len(genes.n_nonzero):
-        return [np.empty((section.n_spots, 0))]
+        return []
     splines = [_natural_spline(np.log(section.n_detected + 0.5), n_columns)]
     least = np.full(section.n_spots, np.inf)
     for spots, values in genes.map(_entries):

@@ -167,7 +167,7 @@ class MultiscaleDomain(Method):
 def _log2_fold_change(state: _Domains, inside: FloatArray) -> FloatArray:
     """Of amounts per unit of depth. Residuals have no ratio, and give the difference of their means."""
     total, size_outside = inside.sum(axis=1, keepdims=True), state.sizes.sum() - state.sizes
-    if state.kind in {"log", "residuals"}:
+    if state.kind in {"log", "residuals", "scores"}:
         return (inside / state.sizes - (total - inside) / size_outside) / (np.log(2) if state.kind == "log" else 1)
     mean = total / state.sizes.sum()
     above = (inside + _PSEUDOCOUNT) / (mean * state.sizes + _PSEUDOCOUNT)
