@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import tissues
-from svgenes.methods.kernel_free import _ising as ising
+from svgenes.methods.kernel_free import _hidden_ising as ising
 from svgenes.methods.kernel_free import boosthmi
 from svgenes.methods.kernel_free._boost import posterior_columns
 from svgenes.methods.kernel_free._two_states import fit_states
@@ -89,7 +89,7 @@ def test_boosthmi_matches_a_plain_sampler(monkeypatch):
     states, graphs, model = boosthmi._states, [], ising.HiddenIsing.of
     monkeypatch.setattr(boosthmi, "_states", lambda *args: seen.extend(states(*args)) or seen)
     monkeypatch.setattr(ising.HiddenIsing, "of", lambda graph, thetas: graphs.append(graph) or model(graph, thetas))
-    ours = run(ad.AnnData(counts * 1.0, obsm={"spatial": PLACES}), "boosthmi", size_factors=None, n_jobs=1)
+    ours = run(ad.AnnData(counts * 1.0, obsm={"spatial": PLACES}), "boosthmi", size_factors=None, n_jobs=1, n_fits=0)
 
     # Gibbs chains for the states, 4 at each theta: without data, and for each gene and ratio of means.
     weights, thetas = graphs[0].toarray(), np.linspace(-2, 2, 33)

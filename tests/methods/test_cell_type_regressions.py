@@ -186,3 +186,38 @@ def test_follicles_differ_in_their_granulosa_cells():
     table = run(ovary, "cside", cell_type_key="proportions", mask_var=ovary.X.getnnz(axis=0) > 6000)
     assert table.loc["Inha", "significant"]
     assert table.loc["Inha", "group"] == "Granulosa"
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_cside_standard_errors_match_the_spread_of_the_estimates(labels):
+    adata = mixed(labels=labels, n_null=150)
+    table = run(adata, "cside", by="group", cell_type_key="types", size_factors="depth", covariate_key="x")
+    z = (table["log2_fold_change"] / table["log2_fold_change_se"])[~table["gene"].isin(["0", "1"])]
+    assert z.std() == pytest.approx(1, abs=0.12)
+
+
+def test_cside_population_test_needs_the_samples_to_agree():
+    samples = [mixed(amplitude=1.5, seed=seed, n_spots=500) for seed in range(5)]
+    for sample in samples[1:]:
+        sample.X = sparse.hstack([sample.X[:, [0, 2]], sample.X[:, 2:]]).tocsr()
+    adata = ad.concat(samples, label="sample", index_unique="-")
+    arguments = {"cell_type_key": "types", "size_factors": "depth", "covariate_key": "x", "library_key": "sample"}
+    table = run(adata, "cside", by="group", **arguments).set_index(["gene", "group"])
+    everywhere, once = table.loc[("0", TYPES[0])], table.loc[("1", TYPES[1])]
+    assert everywhere["log2_fold_change_padj"] < 0.05
+    assert once["padj"] < 0.05 < once["log2_fold_change_pval"]
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_spvc_two_steps_screen_by_the_types_constants(labels):
+    adata = mixed(labels=labels, additive=False, n_null=100, n_spots=1500)
+    weights = np.eye(3)[adata.obs["types"].cat.codes] if labels else adata.obsm["types"].to_numpy()
+    x, rng = adata.obs["x"].to_numpy(), np.random.default_rng(0)
+    # Gene 0 has a pattern in the first type and is higher there; the null genes differ in nothing.
+    log_means = np.c_[1.5 + weights[:, 0] * (1 + 2 * (x - 0.5)), np.ones((1500, 101))]
+    adata.X = sparse.csr_matrix(rng.poisson(np.exp(log_means)).astype(float))
+    table = run(adata, "spvc", by="group", cell_type_key="types", size_factors=None, two_step=True)
+    assert table.loc[table["significant"], ["gene", "group"]].to_numpy().tolist() == [["0", TYPES[0]]]
+    null = table[table["gene"] != "0"].dropna(subset="pval_constant")
+    assert stats.kstest(null["pval_constant"][null["group"] == TYPES[0]], "uniform").pvalue > 0.01
+    assert not null["passes"].any()

@@ -146,3 +146,12 @@ def test_count_models_take_a_gradient_in_depth_for_no_pattern(method):
     tissue.X = sparse.csr_matrix(rng.poisson(mean * rng.gamma(5, 0.2, mean.shape)))
     pvalues = run(tissue, method, size_factors="area")["pval"].dropna()
     assert (pvalues < 0.05).sum() <= stats.binom.ppf(0.99, len(pvalues), 0.06)
+
+
+def test_boostgp_and_gpcounts_call_by_their_own_quantities(toy):
+    boost, counts = (tissues.run(toy, method, size_factors="total") for method in ("boostgp", "gpcounts"))
+    assert (boost["posterior_probability"][boost["significant"]] > 0.5).all()
+    sceptic = tissues.run(toy, "boostgp", size_factors="total", prior=1e-6)
+    assert 0 < sceptic["significant"].sum() < boost["significant"].sum()
+    assert (counts["pval"][counts["score"] == 0] == 1).all()
+    assert counts["score"].corr(-counts["log10_pval"], method="spearman") > 0.98

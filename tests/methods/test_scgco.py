@@ -31,7 +31,9 @@ def test_poisson_tail_does_not_underflow(count, mean):
 
 def test_repeated_cells_add_no_evidence(tissue):
     doubled = ad.concat([tissue, tissue], index_unique="-")
-    np.testing.assert_allclose(run(doubled, "scgco")["log10_pval"], run(tissue, "scgco")["log10_pval"])
+    np.testing.assert_allclose(
+        run(doubled, "scgco", library_key=False)["log10_pval"], run(tissue, "scgco")["log10_pval"]
+    )
 
 
 def test_pvalues_hold_where_the_published_ones_fail():

@@ -69,7 +69,7 @@ def test_additive_fits_recover_the_rates_and_slopes():
     flat, sloped = (rng.poisson((exposure * np.exp(x * b)) @ rates)[None].astype(float) for b in (0, slopes))
     np.testing.assert_allclose(fit_rates(flat, Design(exposure))[0], rates, atol=0.005)
     start = fit_rates(sloped, Design(exposure))
-    fitted = fit_log_linear_rates(sloped, exposure, np.c_[np.ones(4000), x], start, np.zeros(1), 0.1)
+    fitted = fit_log_linear_rates(sloped, exposure, np.c_[np.ones(4000), x], start, np.zeros(1), 0.1)[0]
     np.testing.assert_allclose(fitted[0, ::2, 1], slopes[::2], atol=0.1)
 
 

@@ -13,11 +13,12 @@ def explained_tables(outcomes: Sequence[Outcome], inputs: Inputs) -> dict[str, p
     """Join each table's rows over the sections. Names, unlike positions, still hold once the object is subset."""
     frames: dict[str, list[pd.DataFrame]] = {}
     for outcome in outcomes:
-        section = outcome.piece
-        where = {name: label for name, label in (("library", section.library), ("group", section.group)) if label}
+        piece = outcome.piece
+        where = {name: label for name, label in (("library", piece.library), ("group", piece.group)) if label}
         for name, parts in outcome.explained.items():
             for part in parts:
-                rows = {"spot": section.section.rows[part["spot"]]} if "spot" in part else {}
+                rows: dict[str, object] = {"spot": piece.section.rows[part["spot"]]} if "spot" in part else {}
+                rows |= {"group": piece.section.groups[part["group"]]} if "group" in part else {}
                 frames.setdefault(name, []).append(pd.DataFrame(where | dict(part) | rows))
     names = {"gene": inputs.genes, "spot": inputs.layout.table.obs_names}
     return {name: _storable(pd.concat(parts, ignore_index=True), names) for name, parts in frames.items()}

@@ -36,30 +36,45 @@ def fit_rates(counts: FloatArray, exposure: Design) -> FloatArray:
 
 def fit_log_linear_rates(
     counts: FloatArray, exposure: FloatArray, basis: FloatArray, rates: FloatArray, dispersion: FloatArray, ridge: float
-) -> FloatArray:
+) -> tuple[FloatArray, FloatArray]:
     """Genes x types x columns: the negative-binomial fit in which each type's rate is ``rates * exp(basis @ b)``.
 
-    ``ridge`` is the precision of a normal prior on every coefficient.
+    ``ridge`` is the precision of a normal prior on every coefficient. The coefficients come with their standard
+    errors, for which each spot's variance is half the model's and half its squared residual.
     """
     (n_spots, n_types), n_columns = exposure.shape, basis.shape[1]
-    coefficients = np.zeros((len(counts), n_types, n_columns))
+    coefficients, errors = np.zeros((2, len(counts), n_types, n_columns))
     penalty = ridge * np.eye(n_types * n_columns)
     batch = max(2**18 // (n_spots * n_types * n_columns), 1)
     exposure, basis = np.ascontiguousarray(exposure.T), np.ascontiguousarray(basis.T)
     for start in range(0, len(counts), batch):
         active = np.arange(start, min(start + batch, len(counts)))
-        for _ in range(_MAX_STEPS):
+        for steps_left in reversed(range(_MAX_STEPS)):
             current = coefficients[active]
             parts = np.exp(current @ basis) * exposure * rates[active, :, None]
             mean = parts.sum(axis=1)
             deviation = np.sqrt(mean + dispersion[active, None] * mean**2)
             jacobian = ((parts / deviation[:, None])[:, :, None] * basis).reshape(len(active), -1, n_spots)
-            gradient = np.vecdot(jacobian, ((counts[active] - mean) / deviation)[:, None])
+            residuals = (counts[active] - mean) / deviation
+            gradient = np.vecdot(jacobian, residuals[:, None])
             gradient -= ridge * current.reshape(gradient.shape)
-            step = solve(jacobian @ jacobian.mT + penalty, gradient).reshape(current.shape)
+            information = jacobian @ jacobian.mT + penalty
+            step = solve(information, gradient).reshape(current.shape)
             largest = np.maximum(np.abs(step).sum(axis=2, keepdims=True), 1e-300)
             coefficients[active] += step * np.log1p(largest) / largest
-            active = active[np.vecdot(gradient, step.reshape(gradient.shape)) > 1e-4]
+            moving = (np.vecdot(gradient, step.reshape(gradient.shape)) > 1e-4) & (steps_left > 0)
+            done = jacobian[~moving], residuals[~moving], information[~moving]
+            errors[active[~moving]] = _standard_errors(*done, penalty).reshape(-1, n_types, n_columns)
+            active = active[moving]
             if not len(active):
                 break
-    return coefficients
+    return coefficients, errors
+
+
+def _standard_errors(
+    jacobian: FloatArray, residuals: FloatArray, information: FloatArray, penalty: FloatArray
+) -> FloatArray:
+    squares = residuals**2
+    variance = (squares + squares.mean(axis=1, keepdims=True)) / 2
+    inverse = np.linalg.inv(information)
+    return np.sqrt(np.vecdot(inverse @ ((jacobian * variance[:, None]) @ jacobian.mT + penalty), inverse))

@@ -103,6 +103,11 @@ class Terms:
         )
         return size - kept, benefit / cost.clip(1e-300)
 
+    def estimate(self, variances: FloatArray) -> FloatArray:
+        """Genes x terms x functions."""
+        covariance = self._covariance(np.repeat(1 / variances, self.shared.shape[1], axis=1))
+        return covariance.times(self.score).reshape(*variances.shape, -1)
+
     def directions(self, variances: FloatArray, which: slice = slice(None)) -> Directions:
         """Of ``which`` terms. A term's own variance makes no difference to it."""
         size = self.shared.shape[1]

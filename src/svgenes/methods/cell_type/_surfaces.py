@@ -40,6 +40,10 @@ class Surfaces:
         """Genes x patches."""
         return (self._weights.sum(axis=1, keepdims=True) @ values.T[self._spots])[:, 0].T
 
+    def by_type(self, values: FloatArray) -> FloatArray:
+        """Patches x types: the sums of one value per spot, times each type's weight."""
+        return np.vecdot(self._weights, values[self._spots][:, None])
+
     def scores(self, residual: FloatArray) -> FloatArray:
         """Genes x types x functions: the product of the residuals with each column."""
         return np.tensordot(self._weights @ residual.T[self._spots], self.basis, (0, 0)).transpose(1, 0, 2)

@@ -1,6 +1,6 @@
 """C-SIDE."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,11 +8,14 @@ import numpy as np
 
 from svgenes._checks import require_number
 from svgenes._space.splines import thin_plate_basis
+from svgenes._stats.blocks import dense_genes
 from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.score_tests import wald, wald_shortfall
 from svgenes._stats.tails import log_chi2_tail
-from svgenes._types import Columns, FloatArray
+from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Info, Section, UntestableSectionError, register
+from svgenes.methods._base import OK
+from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods.cell_type._additive import fit_log_linear_rates
 from svgenes.methods.cell_type._regression import (
     RIDGE,
@@ -22,8 +25,11 @@ from svgenes.methods.cell_type._regression import (
     surface_deviation,
     surface_step,
 )
+from svgenes.methods.cell_type._surface_maps import surface_rows
 
 _MAX_COVARIATES = 20
+#: The precision of a prior that keeps a stored surface in bounds where its type has few counts.
+_SURFACE_RIDGE = 1
 
 
 @register
@@ -50,10 +56,13 @@ class CSIDE(CellTypeRegression):
     covariate_key
         An ``obs`` column or ``obsm`` entry to test in place of the spline, such as the distance to a tumour. Labels are
         compared with the first of them.
+    n_fits
+        The cell types' surfaces are stored for this many of each section's best genes.
     """
 
     n_basis: int = 15
     covariate_key: str | None = None
+    n_fits: int = 6
 
     additive: ClassVar[bool] = True
 
@@ -72,6 +81,7 @@ class CSIDE(CellTypeRegression):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_number("n_basis", self.n_basis, above=3, at_most=50, whole=True)
+        self.require_number("n_fits", above=-1, whole=True)
         if self.covariate_key is not None and self.n_basis != CSIDE.n_basis:
             raise ValueError("covariate_key takes the place of the spline that n_basis sets; pass one of them.")
 
@@ -103,6 +113,18 @@ class CSIDE(CellTypeRegression):
     def test(self, model: Model, fits: Sequence[NullFit]) -> list[Columns]:
         return [self._test_types(fit) for fit in fits]
 
+    def explain(self, state: Model, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        def surfaces(gene: Block) -> Iterator[Rows]:
+            for mixture in state.mixtures:
+                fit, patches = self._fit(mixture, dense_genes(gene)[:, mixture.spots]), mixture.surfaces
+                # The spots of a patch have the same rates, so they are fitted as one.
+                sums = patches.patch_sums(fit.counts), patches.by_type(mixture.depth)
+                dispersion = fit.dispersion * len(patches.basis) / len(mixture.spots)
+                found = fit_log_linear_rates(*sums, patches.basis, fit.scale, dispersion, _SURFACE_RIDGE)[0]
+                yield from surface_rows(fit, found[0, :, 1:], state.status == OK)
+
+        return {"fits": best_fits(results, read, self.n_fits, surfaces)}
+
     def _test_types(self, fit: NullFit) -> Columns:
         surfaces = fit.mixture.surfaces
         score, information, variance = fit.normal_equations()
@@ -117,9 +139,13 @@ class CSIDE(CellTypeRegression):
         log_p = np.where(df > 0, log_chi2_tail(statistic / shortfall, np.maximum(df, 1)), np.nan)
         columns = {"score": -log_p / np.log(10), "log_pval": log_p, "statistic": statistic}
         if self.covariate_key is not None:
-            coefficients = fit_log_linear_rates(
+            full = fit_log_linear_rates(
                 fit.counts, fit.mixture.constant.matrix, surfaces.basis, fit.scale, fit.dispersion, RIDGE
-            )[..., 1:]
-            for number, slope in enumerate(np.moveaxis(coefficients, 2, 0), start=1):
-                columns["log2_fold_change" + f"_{number}" * (coefficients.shape[2] > 1)] = slope / np.log(2)
+            )
+            coefficients, errors = (part[..., 1:] for part in full)
+            for number in range(coefficients.shape[2]):
+                name = "log2_fold_change" + f"_{number + 1}" * (coefficients.shape[2] > 1)
+                columns[name], columns[f"{name}_se"] = (
+                    part[..., number] / np.log(2) for part in (coefficients, errors)
+                )
         return columns | {"effect": surface_deviation(coefficients, covariance, surfaces.spread)}

@@ -1,22 +1,25 @@
 """spVC."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from svgenes._space.splines import tensor_spline_basis
-from svgenes._stats.design import Design
-from svgenes._stats.glm import fit_glm, moment_dispersion
-from svgenes._stats.multiple import cauchy
+from svgenes._stats.blocks import dense_genes
+from svgenes._stats.design import Design, solve
+from svgenes._stats.glm import Fit, fit_glm, moment_dispersion
+from svgenes._stats.multiple import benjamini_hochberg, cauchy
 from svgenes._stats.score_tests import spot_scores
 from svgenes._stats.tails import log_chi2_tail
-from svgenes._types import Columns, FloatArray
+from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Info, Section, UntestableSectionError, register
 from svgenes.methods._base import OK
-from svgenes.methods.cell_type._regression import CellTypeRegression, Model, NullFit
+from svgenes.methods._fits import Read, Rows, best_fits
+from svgenes.methods.cell_type._regression import RIDGE, CellTypeRegression, Model, NullFit
 from svgenes.methods.cell_type._shared_surface import Directions, Terms
+from svgenes.methods.cell_type._surface_maps import surface_rows
 
 #: Smoothing parameters to try, relative to the largest eigenvalue of a term's information.
 _PENALTIES = np.geomspace(1e-6, 1e4, 201)
@@ -59,10 +62,17 @@ class SpVC(CellTypeRegression):
         The type that the others are compared with; by default the last one that has ``min_weight``.
     n_splines
         The number of B-splines along each axis; by default 6, or 4 in 3D.
+    two_step
+        Call a type only if it passes the published screen: without the types' own surfaces, both the shared one and
+        the type's difference from the baseline must be significant.
+    n_fits
+        The cell types' surfaces are stored for this many of each section's best genes.
     """
 
     baseline: str | None = None
     n_splines: int | None = None
+    two_step: bool = False
+    n_fits: int = 6
 
     info: ClassVar[Info] = Info(
         key="spvc",
@@ -80,6 +90,8 @@ class SpVC(CellTypeRegression):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_number("n_splines", above=2, at_most=10, whole=True)
+        self.require_choice("two_step", (False, True))
+        self.require_number("n_fits", above=-1, whole=True)
 
     def basis_of(self, section: Section) -> Callable[[FloatArray], FloatArray]:
         extent = section.coords.max(axis=0)
@@ -101,11 +113,7 @@ class SpVC(CellTypeRegression):
         return _Model(model.mixtures, status, shared)
 
     def test(self, model: _Model, fits: Sequence[NullFit]) -> list[Columns]:  # type: ignore[override]
-        # Step 1: the shared surface alone, lightly penalised. The full model is linearised around it.
-        counts = np.hstack([fit.mixture.surfaces.patch_sums(fit.counts) for fit in fits])
-        expected = np.hstack([fit.mixture.surfaces.patch_sums(fit.mean) for fit in fits])
-        ridge = np.r_[1e-6, np.ones(model.shared.matrix.shape[1] - 1)]
-        pilot = fit_glm(counts, model.shared, expected, ridge=ridge, tolerance=0.05)
+        pilot, ridge = _pilot(model, fits)
         terms = _terms(model, fits, pilot.coefficients, len(ridge))
         variances = terms.choose_variances()
         has_term = np.concatenate([model.status[fit.mixture.types] == OK for fit in fits])
@@ -120,9 +128,70 @@ class SpVC(CellTypeRegression):
         # What a penalty holds back of the shared surface would pass for the types' own.
         variances[:, _SHARED] = _FREE
         columns["log_pval"] = _fixed_rank_test(terms.directions(variances, _OWN))
+        if self.two_step:
+            log_shared, log_constant = _first_step(model, fits, pilot.coefficients, terms)
+            shared["gene_pval_first_step"], columns["pval_constant"] = (
+                np.exp(log_shared),
+                np.exp(log_constant[:, has_term]),
+            )
         # The other types borrow a column, which their status discards.
         places = np.split(np.cumsum(has_term) - 1, np.cumsum([len(fit.mixture.types) for fit in fits])[:-1])
         return [{name: values[:, own] for name, values in columns.items()} | shared for own in places]
+
+    def finish(self, state: Model, columns: Columns) -> Columns:
+        if not self.two_step:
+            return columns
+        tests = np.log(np.c_[columns["pval_first_step"], columns["group_pval_constant"]])
+        passed = np.transpose([benjamini_hochberg(term) < 0.05 for term in tests.T])
+        return columns | {"group_passes": passed[:, :1] & passed[:, 1:] & columns.get("group_passes", True)}
+
+    def explain(self, state: _Model, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        def surfaces(gene: Block) -> Iterator[Rows]:
+            fits = [self._fit(mixture, dense_genes(gene)[:, mixture.spots]) for mixture in state.mixtures]
+            pilot, ridge = _pilot(state, fits)
+            terms = _terms(state, fits, pilot.coefficients, len(ridge))
+            *own, shared = terms.estimate(terms.choose_variances())[0]
+            for fit in fits:
+                whole = [shared + (own.pop(0) if status == OK else 0) for status in state.status[fit.mixture.types]]
+                yield from surface_rows(fit, np.array(whole), np.isin(state.status, [OK, "baseline"]))
+
+        return {"fits": best_fits(results, read, self.n_fits, surfaces)}
+
+
+def _pilot(model: _Model, fits: Sequence[NullFit]) -> tuple[Fit, FloatArray]:
+    """The shared surface alone, and its light penalty. The full model is linearised around it."""
+    counts = np.hstack([fit.mixture.surfaces.patch_sums(fit.counts) for fit in fits])
+    expected = np.hstack([fit.mixture.surfaces.patch_sums(fit.mean) for fit in fits])
+    ridge = np.r_[1e-6, np.ones(model.shared.matrix.shape[1] - 1)]
+    return fit_glm(counts, model.shared, expected, ridge=ridge, tolerance=0.05), ridge
+
+
+def _first_step(
+    model: Model, fits: Sequence[NullFit], pilot: FloatArray, terms: Terms
+) -> tuple[FloatArray, FloatArray]:
+    """Without the types' own surfaces, the log p-values of the shared one and of each constant against the baseline."""
+    types, size = np.concatenate([fit.mixture.types for fit in fits]), pilot.shape[1] - 1
+    variances = np.full((len(pilot), terms.score.shape[1] // size), 1e-9)
+    variances[:, _SHARED] = _FREE
+
+    # The normal equations of the constants, then of the shared surface.
+    score = np.c_[np.zeros((len(pilot), len(types))), -pilot[:, 1:]]
+    information = np.tile(np.diag(np.r_[np.full(len(types), RIDGE), np.ones(size)]), (len(pilot), 1, 1))
+    constants, start, shared = [], 0, slice(len(types), None)
+    for fit in fits:
+        own, (scores, gram) = slice(start, start := start + len(fit.mixture.types)), _around(fit, pilot, 0)
+        score[:, own] = scores[..., 0]
+        score[:, shared] += scores[..., 1:].sum(axis=1)
+        information[:, own, own] += gram[:, :, 0, :, 0]
+        information[:, own, shared] = gram[:, :, 0, :, 1:].sum(axis=2)
+        information[:, shared, own] = information[:, own, shared].mT
+        information[:, shared, shared] += gram[:, :, 1:, :, 1:].sum(axis=(1, 3))
+        constants.append(np.log(fit.mean / fit.mixture.depth) @ np.linalg.pinv(fit.mixture.weights).T)
+    contrasts = np.eye(len(types), score.shape[1])
+    contrasts -= contrasts[model.status[types] == "baseline"]
+    difference = (np.hstack([*constants, pilot[:, 1:]]) + solve(information, score)) @ contrasts.T
+    variance = np.vecdot(contrasts @ np.linalg.inv(information), contrasts)
+    return _fixed_rank_test(terms.directions(variances, _SHARED)), log_chi2_tail(difference**2 / variance, 1)
 
 
 def _terms(model: Model, fits: Sequence[NullFit], pilot: FloatArray, n_fitted: FloatArray | float) -> Terms:
@@ -131,13 +200,18 @@ def _terms(model: Model, fits: Sequence[NullFit], pilot: FloatArray, n_fitted: F
     return Terms.of([(*_linearised(fit, pilot, used), model.status[fit.mixture.types] == OK) for fit in fits])
 
 
-def _linearised(fit: NullFit, pilot: FloatArray, used: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The score and information of a mixture's surfaces at zero, with the types' constants allowed for."""
+def _around(fit: NullFit, pilot: FloatArray, used: FloatArray | float) -> tuple[FloatArray, FloatArray]:
+    """The score and information of a mixture's surfaces where each is the pilot's."""
     surfaces = fit.mixture.surfaces
     mean = fit.mean * np.exp(pilot @ surfaces.basis.T).take(surfaces.patch, axis=1)
     n_fitted = surfaces.n_types + used * len(surfaces.patch)
     spots = spot_scores(fit.counts, mean, moment_dispersion(fit.counts, mean), n_fitted)
-    score, gram = surfaces.scores(spots.residual), surfaces.gram(spots.variance)
+    return surfaces.scores(spots.residual), surfaces.gram(spots.variance)
+
+
+def _linearised(fit: NullFit, pilot: FloatArray, used: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """The same where they are zero, with the types' constants allowed for."""
+    score, gram = _around(fit, pilot, used)
     score += (gram.sum(axis=3) @ pilot[:, None, :, None])[..., 0]
 
     n_genes, n_types, _ = score.shape

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import special
 
 from svgenes._space.sites import Sites
-from svgenes._stats.gaussian_process import Profile
 from svgenes._stats.glm import moment_dispersion
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Array, Block, Columns, FloatArray
@@ -26,6 +25,8 @@ class _State:
     depth: FloatArray
     prior_scale: float
     scales: Scales
+    #: Draws of normal noise x the grid of lengths and ratios: the likelihood ratios, which no gene's scale changes.
+    noise_ratios: FloatArray
 
 
 @register
@@ -39,7 +40,7 @@ class BoostGp(Method):
     both are integrated out on a grid.
 
     ``score`` is the natural logarithm of the Bayes factor, and ``effect`` the posterior mean, in the spatial model, of
-    the log mean's variance across the section.
+    the log mean's variance across the section. A significant gene must also have a posterior probability above 1/2.
 
     Parameters
     ----------
@@ -74,30 +75,33 @@ class BoostGp(Method):
 
     def prepare(self, section: Section, survey: tuple[Sites, float]) -> _State:
         sites, prior_scale = survey
-        return _State(sites, sites.averaging @ section.depth, prior_scale, Scales.of(section, sites.coords))
+        scales, rng = Scales.of(section, sites.coords), np.random.default_rng(0)
+        n_draws = int(np.clip(2**22 // len(sites), 128, 1024))
+        draws = (_profiles(scales, centred(rng.standard_normal((32, len(sites)))))[0] for _ in range(n_draws // 32))
+        noise_ratios = np.exp(np.vstack([_by_gene(each) for each in draws]))
+        return _State(sites, sites.averaging @ section.depth, prior_scale, scales, noise_ratios)
 
     def score(self, state: _State, block: Block) -> Columns:
         counts, scales = state.sites.values(block), state.scales
         working, residuals = piecewise(
             lambda some: (_working_values(some, state.depth), _pearson_residuals(some, state.depth)), counts
         )
-        squares = np.vecdot(working, working)
-        profiles = [model.profile(model.spectrum.rotate(working), squares) for model in scales.models]
-        # Lengths x genes x ratios; the ends of the range of lengths count half.
-        variance = np.array([(profile.ratio * profile.noise)[:, :-1] for profile in profiles])
-        log_mass = np.array([_log_posterior_mass(profile, state.prior_scale) for profile in profiles])
-        # The gene's mean is integrated out, where the profile has maximised over it.
-        log_mass -= np.log([model.mean_information[None, :-1] for model in scales.models]) / 2
-        log_mass += np.log(np.r_[0.5, np.ones(len(profiles) - 2), 0.5] / (len(profiles) - 1))[:, None, None]
+        log_ratio, variance = _profiles(scales, working)
+        log_prior = _log_prior(variance, state.prior_scale)
+        log_mass, variance = log_ratio + log_prior, variance[..., :-1]
         log_factor = special.logsumexp(log_mass, axis=(0, 2))
+        log_p = _log_factor_tail(log_factor, np.log(np.exp(_by_gene(log_prior)) @ state.noise_ratios.T))
+        probability = special.expit(log_factor + special.logit(self.prior))
         posterior = np.exp(log_mass - log_factor[:, None])
         gower = np.array([model.spectrum.gower for model in scales.models])
         return {
             "score": log_factor,
-            "log_pval": scales.score_test(residuals),
+            # Noise is far from normal in a sparse gene, and there the factor's own tail is too small.
+            "log_pval": np.maximum(log_p, scales.score_test(residuals)),
+            "passes": probability > 0.5,
             "effect": gower @ np.vecdot(posterior, variance),
             "status": status_of(counts / state.depth, counts / state.depth),
-            "posterior_probability": special.expit(log_factor + special.logit(self.prior)),
+            "posterior_probability": probability,
             "length_scale": np.exp(np.log(scales.lengths) @ posterior.sum(axis=2)),
             "pval_published": np.exp(log_chi2_tail(2 * log_factor, 1)),
         }
@@ -146,9 +150,33 @@ def _working_values(counts: FloatArray, depth: FloatArray) -> FloatArray:
     return gradient / np.mean(gradient**2, axis=1, keepdims=True)
 
 
-def _log_posterior_mass(profile: Profile, prior_scale: float) -> FloatArray:
-    """Genes x ratios: the likelihood ratio, times the prior's mass between the midpoints of the process's variances."""
-    variance = np.maximum.accumulate(profile.ratio * profile.noise, axis=1)
-    below = special.gammaincc(_PRIOR_SHAPE, prior_scale / np.sqrt(variance[:, 1:] * variance[:, :-1]))
-    mass = np.maximum(np.diff(below, axis=1, prepend=0), 1e-300)
-    return profile.log_ratio[:, :-1] + np.log(mass / mass.sum(axis=1, keepdims=True))
+def _profiles(scales: Scales, values: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Lengths x genes x ratios: the log-likelihood ratio, and at one ratio more the process's variance."""
+    squares = np.vecdot(values, values)
+    profiles = [model.profile(model.spectrum.rotate(values), squares) for model in scales.models]
+    # The gene's mean is integrated out, where the profile has maximised over it.
+    log_ratio = [each.log_ratio - np.log(model.mean_information) / 2 for each, model in zip(profiles, scales.models)]
+    return np.array(log_ratio)[..., :-1], np.array([each.ratio * each.noise for each in profiles])
+
+
+def _by_gene(values: FloatArray) -> FloatArray:
+    return values.transpose(1, 0, 2).reshape(values.shape[1], -1)
+
+
+def _log_prior(variance: FloatArray, prior_scale: float) -> FloatArray:
+    """The prior's mass between the midpoints of the variances; the ends of the range of lengths count half."""
+    variance = np.maximum.accumulate(variance, axis=2)
+    below = special.gammaincc(_PRIOR_SHAPE, prior_scale / np.sqrt(variance[..., 1:] * variance[..., :-1]))
+    mass = np.maximum(np.diff(below, axis=2, prepend=0), 1e-300)
+    lengths = np.r_[0.5, np.ones(len(mass) - 2), 0.5] / (len(mass) - 1)
+    return np.log(mass / mass.sum(axis=2, keepdims=True) * lengths[:, None, None])
+
+
+def _log_factor_tail(log_factor: FloatArray, of_noise: FloatArray) -> FloatArray:
+    """The log share of the noise's log Bayes factors, genes x draws, that are as high; the top 5% are extrapolated."""
+    n_draws = of_noise.shape[1]
+    top = np.sort(of_noise, axis=1)[:, -(n_draws // 20) - 1 :]
+    counted = np.maximum((of_noise >= log_factor[:, None]).sum(axis=1), top.shape[1]) / n_draws
+    # A Bayes factor has a mean of one under the null, so its tail ends up falling as its inverse.
+    decay = np.maximum(top[:, 1:].mean(axis=1) - top[:, 0], 1)
+    return np.minimum(np.log(counted) - np.maximum(log_factor - top[:, 0], 0) / decay, -log_factor)

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from svgenes._space.sites import Sites
+from svgenes._stats.centred import Centred
 from svgenes._stats.design import Design
 from svgenes._stats.glm import fit_negative_binomial
 from svgenes._stats.tails import log_chi2_tail
@@ -88,9 +89,12 @@ class GpCounts(Method):
 
         found = {"gain": gain, "spatial": spatial, "variance": variance, "dispersion": dispersions}
         best = at_best(found | {"length": scales.lengths}, gain)
+        residuals = centred(gradient / np.sqrt(weights))
+        log_p = scales.ratio_null.log_tail(best["gain"], Centred.of_rows(residuals))
         return {
             "score": best["gain"],
-            "log_pval": scales.score_test(gradient / np.sqrt(weights)),
+            # One huge count can raise the bound with no help from its neighbours. It does not sway the score test.
+            "log_pval": np.maximum(log_p, scales.score_test(residuals)),
             "effect": best["spatial"],
             "status": status_of(counts / state.depth, counts / state.depth),
             "length_scale": np.where(best["gain"] > 0, best["length"], np.nan),

@@ -27,6 +27,9 @@ class Cut(NamedTuple):
     smoothness: int
     #: 200 times the number of tiny segments per spot.
     noise: float
+    #: Each spot's segment, and each segment's log p-value.
+    segments: IntArray
+    segment_log_p: FloatArray
 
     @property
     def merit(self) -> float:
@@ -124,7 +127,7 @@ class _Model:
             holes = _enclosed_spots(self.network, segments, sizes * (~notable & (sizes <= _LARGEST_NOISE_SEGMENT)))
             log_p = np.where(notable, log_poisson_tail(commonest, (sizes + holes) * share), log_p)
         best, noise = log_p.argmin(), 200 * np.count_nonzero(sizes <= _LARGEST_NOISE_SEGMENT) / n_spots
-        return Cut(float(log_p[best]), int(sizes[best]), len(sizes), smoothness, float(noise))
+        return Cut(float(log_p[best]), int(sizes[best]), len(sizes), smoothness, float(noise), segments, log_p)
 
 
 def _segments(network: Network, labels: FloatArray) -> IntArray:

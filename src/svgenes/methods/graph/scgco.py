@@ -1,6 +1,7 @@
 """scGCO."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,12 +17,13 @@ from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null
 from svgenes._types import Block, Columns, FloatArray, Graph
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
+from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of, morans_i
 from svgenes.methods.graph._levels import best_mixture
 from svgenes.methods.graph._min_cut import Network
-from svgenes.methods.graph._segments import segment_gene
+from svgenes.methods.graph._segments import Cut, segment_gene
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,14 @@ class ScGCO(Method):
     ``score`` is :math:`-\log_{10}` of that, and ``effect`` the share of spots in that segment, or 0 if there is no
     other. Segments are chosen by the data that test them, so ``pval`` is the larger of the published p-value and that
     of Moran's I on the same graph. The edges of a stored graph count equally, in both directions.
+
+    Parameters
+    ----------
+    n_fits
+        The segments are stored for this many of each section's best genes.
     """
+
+    n_fits: int = 6
 
     info: ClassVar[Info] = Info(
         key="scgco",
@@ -63,6 +72,9 @@ class ScGCO(Method):
         rotation_invariant=False,
         max_spots=500_000,
     )
+
+    def __post_init__(self) -> None:
+        self.require_number("n_fits", above=-1, whole=True)
 
     def prepare(self, section: Section, survey: None) -> _Graphs:
         graph, to_nodes = section.graph, None
@@ -80,6 +92,9 @@ class ScGCO(Method):
     def score(self, state: _Graphs, block: Block) -> Columns:
         return _test(state, state.section.normalised(block))
 
+    def explain(self, state: _Graphs, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        return {"fits": best_fits(results, read, self.n_fits, partial(_segmentation, state))}
+
     def shuffled(self, state: _Graphs, block: Block) -> ShuffledStatistic:
         return by_rescoring(lambda values: _test(state, values)["score"], state.section.normalised(block))
 
@@ -92,11 +107,11 @@ def _test(state: _Graphs, block: Block) -> Columns:
         block = (state.to_nodes @ block).tocsc()
     genes, sums = Centred.of(block), state.form.sums(block)
     moran = morans_i(state.form, sums, genes)
-    cuts = np.full((5, block.shape[1]), np.nan)
+    cuts = np.full((4, block.shape[1]), np.nan)
     for gene, values in enumerate(dense_genes(block)):
         if not genes.is_constant[gene]:
-            cuts[:, gene] = segment_gene(state.network, values - min(values.min(), 0), moran[gene])
-    log_p, size, n_segments, smoothness, _ = cuts
+            cuts[:, gene] = _cut(state, values, moran[gene])[:4]
+    log_p, size, n_segments, smoothness = cuts
     return {
         "score": -log_p / np.log(10),
         "log_pval": np.maximum(log_p, state.null.log_tail(sums.cross, genes)),
@@ -106,6 +121,21 @@ def _test(state: _Graphs, block: Block) -> Columns:
         "n_segments": n_segments,
         "smoothness": smoothness,
     }
+
+
+def _cut(state: _Graphs, values: FloatArray, moran: float) -> Cut:
+    return segment_gene(state.network, values - min(values.min(), 0), moran)
+
+
+def _segmentation(state: _Graphs, gene: Block) -> list[Rows]:
+    values, node_of = state.section.normalised(gene), np.arange(gene.shape[0])
+    if state.to_nodes is not None:
+        values, node_of = (state.to_nodes @ values).tocsc(), state.to_nodes.tocsc().indices
+    at_nodes = dense_genes(values)[0]
+    cut = _cut(state, at_nodes, morans_i(state.form, state.form.sums(values), Centred.of(values))[0])
+    means, segment = np.bincount(cut.segments, at_nodes) / np.bincount(cut.segments), cut.segments[node_of]
+    rows = {"spot": np.arange(len(segment)), "quantity": "mean of the segment", "value": means[segment]}
+    return [rows | {"segment": segment, "pval_published": np.exp(cut.segment_log_p[segment])}]
 
 
 def _pruned_delaunay(places: FloatArray) -> Graph:

@@ -14,16 +14,17 @@ from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
 from svgenes._stats.quadratic import GraphForm
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods.kernel_free._boost import posterior_columns, shuffled_agreement
-from svgenes.methods.kernel_free._ising import HiddenIsing
+from svgenes.methods.kernel_free._hidden_ising import HiddenIsing
+from svgenes.methods.kernel_free._hidden_states import fit_hidden_states
 from svgenes.methods.kernel_free._two_states import fit_states
 
 #: The candidates for ln(high mean / low mean).
 _LOG_RATIOS = np.array([0.25, 0.5, 1, 2, 4])
 #: Each spot's total weight: that of a square array under the published decay, e^-1 from one spot to the next.
 _TOTAL_WEIGHT = 3.0
-#: Where the likelihood is computed; most closely around -0.85, at which the states begin to freeze. The pairs of a
-#: theta and a ratio fill the lanes of ``HiddenIsing``.
+#: Where the likelihood is computed; most closely around -0.85, at which the states begin to freeze.
 _THETAS = np.array([-2, -1.55, -1.25, -1.05, -0.9, -0.78, -0.66, -0.52, -0.36, -0.18, 0, 0.18, 0.45, 0.85, 1.4, 2])
 #: Size factors are rounded to steps of this much in the logarithm, so that spots share their likelihoods.
 _DEPTH_STEP = 0.05
@@ -31,6 +32,7 @@ _DEPTH_STEP = 0.05
 
 @dataclass(frozen=True, eq=False)
 class _Prior:
+    graph: Graph
     form: GraphForm
     model: HiddenIsing
     depths: FloatArray
@@ -59,8 +61,8 @@ class BoostHMI(Method):
     adaptive mean-field approximation sums over the states; :math:`\theta` and the ratio of the two means are
     integrated numerically.
 
-    ``score`` is :math:`\log_{10}` of the Bayes factor :math:`P(\theta < 0) / P(\theta > 0)`, and ``effect`` the
-    posterior mean of :math:`\log_2` of that ratio.
+    ``score`` is :math:`\log_{10}` of the Bayes factor :math:`P(\theta < 0) / P(\theta > 0)`, and ``effect``
+    :math:`\log_2` of that ratio, refitted with the share of high spots free.
 
     Parameters
     ----------
@@ -70,11 +72,14 @@ class BoostHMI(Method):
         Of the normal prior on :math:`\theta`.
     min_bayes_factor
         A significant gene must exceed this. By default 150, or no limit with ``n_perms``.
+    n_fits
+        The spots' states are stored for this many of each section's best genes.
     """
 
     n_neighbors: int = 12
     prior_sd: float = 3.5
     min_bayes_factor: float | None = None
+    n_fits: int = 6
 
     info: ClassVar[Info] = Info(
         key="boosthmi",
@@ -83,7 +88,7 @@ class BoostHMI(Method):
         test="Bayesian",
         null="Hidden high and low states do not attract their own kind",
         citation="Yang et al. (2024), Frontiers in Genetics",
-        effect="Posterior mean log2 ratio of the high state's mean to the low state's",
+        effect="Log2 ratio of the high state's mean to the low state's",
         pvalues=False,
         needs_counts=True,
         rotation_invariant=False,
@@ -93,6 +98,7 @@ class BoostHMI(Method):
         self.require_number("n_neighbors", above=5, at_most=100, whole=True)
         self.require_number("prior_sd")
         self.require_number("min_bayes_factor")
+        self.require_number("n_fits", above=-1, whole=True)
 
     def block_size(self, section: Section) -> int:
         return int(np.clip(2**18 // section.n_spots, 1, 64))
@@ -101,7 +107,7 @@ class BoostHMI(Method):
         graph = _balanced_graph(section, self.n_neighbors)
         log_depth = np.log(section.depth)
         steps, depth_of = np.unique(np.round((log_depth - log_depth.mean()) / _DEPTH_STEP), return_inverse=True)
-        return _Prior(GraphForm.of(graph), HiddenIsing.of(graph, _THETAS), np.exp(steps * _DEPTH_STEP), depth_of)
+        return _Prior(graph, GraphForm.of(graph), HiddenIsing.of(graph, _THETAS), np.exp(steps * _DEPTH_STEP), depth_of)
 
     def score(self, state: _Prior, block: Block) -> Columns:
         # Genes x ratios x thetas.
@@ -109,8 +115,16 @@ class BoostHMI(Method):
             [log_weights[:, None] + state.model.log_gains(*kinds) for log_weights, *kinds in _states(state, block)]
         )
         columns = posterior_columns(_interpolated(joint), len(joint), self.prior_sd, _THETAS[-1], self.min_bayes_factor)
-        mass = special.softmax(joint + np.log(np.gradient(_THETAS)) - (_THETAS / self.prior_sd) ** 2 / 2, axis=(1, 2))
-        return columns | {"effect": mass.sum(axis=2) @ _LOG_RATIOS / np.log(2)}
+        # States that do not cluster only describe the gene's noise.
+        clustered = np.maximum(1 - 2 * columns["prob_theta_positive"], 0)
+        return columns | {"effect": clustered * _fit(state, block, columns["theta_mean"])[1]}
+
+    def explain(self, state: _Prior, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        def states(gene: Block) -> list[Rows]:
+            high = _fit(state, gene, self.score(state, gene)["theta_mean"])[0][:, 0]
+            return [{"spot": np.arange(len(high)), "quantity": "chance of the high state", "value": high}]
+
+        return {"fits": best_fits(results, read, self.n_fits, states)}
 
     def shuffled(self, state: _Prior, block: Block) -> ShuffledStatistic:
         chances = [
@@ -118,6 +132,10 @@ class BoostHMI(Method):
             for gene in _states(state, block)
         ]
         return shuffled_agreement(state.form, sparse.csc_array(np.transpose(chances)))
+
+
+def _fit(prior: _Prior, block: Block, theta: FloatArray) -> tuple[FloatArray, FloatArray]:
+    return fit_hidden_states(block.toarray(order="C"), prior.depths[prior.depth_of], prior.graph, np.minimum(theta, 0))
 
 
 def _states(prior: _Prior, block: Block) -> Iterator[_States]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from svgenes._space.graphs import keep_edges, knn_graph, neighbor_graph, undirected
 from svgenes._space.lattice import find_array
@@ -14,7 +14,6 @@ from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register, status_where
 from svgenes.methods.kernel_free._boost import posterior_columns, shuffled_agreement
 from svgenes.methods.kernel_free._high_labels import high_labels
-from svgenes.methods.kernel_free._ising import log_mean_weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,3 +120,15 @@ def _without_negatives(block: Block) -> Block:
         return block
     values = block.toarray()
     return sparse.csc_array(values - np.minimum(values.min(axis=0), 0))
+
+
+def log_mean_weight(theta: FloatArray, share: FloatArray, n_edges: float) -> FloatArray:
+    """Bethe's approximation to ln of the mean of exp(theta D) over all placements of a fixed share of high labels.
+
+    D counts the edges between unlike labels, and every site has the same number of edges.
+    """
+    independent = share * (1 - share)
+    # The chance that an edge joins a high label to a low one solves x^2 = exp(2 theta) (share - x) (1 - share - x).
+    mixed = 2 * independent / (1 + np.sqrt(1 + 4 * independent * np.expm1(-2 * theta)))
+    pairs = 2 * special.entr(mixed) + sum(special.entr(np.maximum(part - mixed, 0)) for part in (share, 1 - share))
+    return n_edges * (2 * theta * mixed + pairs - 2 * special.entr(share) - 2 * special.entr(1 - share))

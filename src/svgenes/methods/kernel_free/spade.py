@@ -7,10 +7,13 @@ import numpy as np
 
 from svgenes._stats.blocks import capped_above, entry_owners, with_values
 from svgenes._stats.centred import Centred
+from svgenes._stats.linear_forms import linear_test
 from svgenes._stats.moderation import moderate_variances
+from svgenes._stats.multiple import benjamini_hochberg
 from svgenes._stats.tails import log_chi2_tail, log_f_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
+from svgenes.methods._fits import Read, Rows
 from svgenes.methods._status import varying
 from svgenes.methods.kernel_free._image_features import PATCH_SIDE, Network, cut_patches
 from svgenes.methods.kernel_free._projection import ProjectionNull
@@ -114,6 +117,8 @@ class Spade(Method):
         explained = np.vecdot(projections, projections)
         share = explained / scaled.squares
         log_p, is_regular = state.null.log_tail(share, scaled)
+        sums = scaled.power_sums
+        each = [linear_test(*pair, sums[2], sums[3])[2] for pair in zip(projections.T, state.basis.T)]
         return {
             "score": explained,
             "effect": share,
@@ -121,6 +126,7 @@ class Spade(Method):
             "_projections": projections,
             "_variance": np.maximum(scaled.squares - explained, 0) / state.df,
             "_least_log_pval": np.where(is_regular, -np.inf, log_p),
+            "_least_by_component": np.where(is_regular, -np.inf, each).T,
         }
 
     def finish(self, state: _Design, columns: Columns) -> Columns:
@@ -128,17 +134,33 @@ class Spade(Method):
         moderated = moderate_variances(columns["_variance"], state.df)
         t = columns["_projections"] / np.sqrt(np.maximum(moderated.variances, 1e-16))[:, None]
         f, df = (t**2).mean(axis=1), state.df + moderated.prior_df
-        published = log_f_tail(f, q, df) if np.isfinite(df) else log_chi2_tail(q * f, q)
+        published = _log_moderated_tail(f, q, df)
+        each = np.exp(np.maximum(_log_moderated_tail(t**2, 1, df), columns["_least_by_component"]))
         return {
             "score": f,
             "effect": columns["effect"],
             "log_pval": np.maximum(published, columns["_least_log_pval"]),
             "pval_published": np.exp(published),
             **{f"t_pc{number}": column for number, column in enumerate(t.T, start=1)},
+            **{f"pval_pc{number}": column for number, column in enumerate(each.T, start=1)},
         }
+
+    def explain(self, state: _Design, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        genes, parts = np.flatnonzero(np.isfinite(results["score"])), []
+        for name in self.describe(state):
+            order = genes[np.argsort(-np.abs(results[f"t_{name}"][genes]), kind="stable")]
+            t, pval = results[f"t_{name}"][order], results[f"pval_{name}"][order]
+            parts.append(
+                {"component": name, "gene": order, "t": t, "pval": pval, "padj": benjamini_hochberg(np.log(pval))}
+            )
+        return {"components": parts}
 
     def describe(self, state: _Design) -> dict[str, str | float | Array]:
         return {f"pc{number}": column for number, column in enumerate(state.components.T, start=1)}
+
+
+def _log_moderated_tail(f: FloatArray, q: int, df: float) -> FloatArray:
+    return log_f_tail(f, q, df) if np.isfinite(df) else log_chi2_tail(q * f, q)
 
 
 def _principal_components(features: FloatArray, most: int) -> FloatArray:

@@ -11,11 +11,13 @@ from svgenes._space.pairs import Pattern
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.blocks import dense_genes, with_values
 from svgenes._stats.centred import Centred
+from svgenes._stats.linear_forms import linear_test
 from svgenes._stats.multiple import cauchy
 from svgenes._stats.quadratic import GraphForm, Null
-from svgenes._stats.tails import log_normal_tail, log_skewed_tail
+from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Genes, Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._status import varying
 from svgenes.methods.kernel_free._point_pattern import point_pattern
@@ -64,10 +66,13 @@ class Trendsceek(Method):
         that the noisiest radius decides. The smallest of the four p-values is then given as ``pval_published``.
     n_radii
         The most radii to use: by default 8, spaced geometrically, or 33 if ``standardize`` is false.
+    n_fits
+        The curves and their null bands are stored for this many of each section's best genes.
     """
 
     standardize: bool = True
     n_radii: int | None = None
+    n_fits: int = 6
 
     info: ClassVar[Info] = Info(
         key="trendsceek",
@@ -85,6 +90,7 @@ class Trendsceek(Method):
     def __post_init__(self) -> None:
         self.require_choice("standardize", (True, False))
         self.require_number("n_radii", at_most=513, whole=True)
+        self.require_number("n_fits", above=-1, whole=True)
 
     def survey(self, section: Section, genes: Genes) -> FloatArray:
         """DESeq2's size factors; the depth over its geometric mean if few genes have no zero, or a source is named."""
@@ -130,6 +136,9 @@ class Trendsceek(Method):
             columns |= {"score": -published / np.log(10), "pval_published": np.exp(published)}
         return columns
 
+    def explain(self, state: _Rings, results: Columns, read: Read) -> dict[str, list[Rows]]:
+        return {"curves": best_fits(results, read, self.n_fits, partial(_bands, state))}
+
     def shuffled(self, state: _Rings, block: Block) -> ShuffledStatistic:
         return by_rescoring(lambda marks: self._test(state.rings, marks)["score"], _marks(state.section, block))
 
@@ -161,9 +170,9 @@ def _curves(ring: _Ring, marks: Block, genes: Centred) -> FloatArray:
     variance = genes.squares / n
     mean = marks.T @ ring.shares
     square = with_values(marks, marks.data**2).T @ ring.shares - 2 * genes.mean * mean
-    emark = _linear_test(mean, ring.shares, power[2], power[3])
+    emark = linear_test(mean, ring.shares, power[2], power[3])
     cubes = power[6] - 3 * variance * power[4] + 2 * n * variance**3
-    vmark = _linear_test(square - mean**2 + emark[1] ** 2, ring.shares, power[4] - n * variance**2, cubes)
+    vmark = linear_test(square - mean**2 + emark[1] ** 2, ring.shares, power[4] - n * variance**2, cubes)
 
     sums = ring.form.sums(marks)
     # markcorr is the covariance of pairs plus a multiple of their mean. Emark tests the mean, so this tests the rest.
@@ -181,10 +190,18 @@ def _curves(ring: _Ring, marks: Block, genes: Centred) -> FloatArray:
     return np.stack([emark, vmark, markcorr, markvario], axis=-1)
 
 
-def _linear_test(deviation: FloatArray, weights: FloatArray, squares: FloatArray, cubes: FloatArray) -> FloatArray:
-    """Two-sided, of the sum of centred weights times shuffled values that have these centred power sums."""
-    n = len(weights)
-    spread = np.sqrt(weights @ weights * np.maximum(squares, 0) / (n - 1))
-    skewness = weights**2 @ weights * cubes * n / ((n - 1) * (n - 2)) / spread**3
-    log_p = np.log(2) + log_skewed_tail(np.abs(deviation) / spread, np.sign(deviation) * skewness)
-    return np.array([deviation, spread, np.where(spread > 0, np.minimum(log_p, 0), np.nan)])
+def _bands(state: _Rings, gene: Block) -> list[Rows]:
+    """One gene's curves, with the range of 95% of shuffles at each radius under a normal approximation."""
+    marks = _marks(state.section, gene)
+    genes = Centred.of(marks)
+    deviation, spread, _ = np.stack([_curves(ring, marks, genes)[:, 0] for ring in state.rings], axis=-1)
+    mean, squares, radii = genes.mean[0], genes.squares[0], np.array([ring.radius for ring in state.rings])
+    products, differences = squares * np.array([[r.products.centre, r.differences.centre] for r in state.rings]).T
+    expected = (mean, squares / genes.n_spots - spread[0] ** 2, mean**2 + products, -differences)
+    # Centred values have no mean to divide markcorr by.
+    units = (1, 1, mean**2 if marks.data.min() >= 0 else 1, 1)
+    return [
+        {"curve": curve, "radius": radii, "observed": (centre + away) / unit, "expected": centre / unit}
+        | {"lower": (centre - 1.96 * sd) / unit, "upper": (centre + 1.96 * sd) / unit}
+        for curve, centre, away, sd, unit in zip(CURVES, expected, deviation, spread, units)
+    ]

@@ -1,37 +1,20 @@
-"""Normalisers of the Ising model: two labels on a graph, where an edge between unlike labels weighs exp(theta w)."""
+"""The Ising model's evidence when its two labels are hidden. An edge between unlike labels weighs exp(theta w)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import special
 
-from svgenes._runtime.intrinsics import prefetch
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import FloatArray, Graph, IntArray
-from svgenes.methods.kernel_free import _lanes as lanes
 
 _MOST_SWEEPS = 20
 #: Sweeps stop once no sum of squared means moves by this share of the sites, nor by a whole site.
 _SETTLED = 3e-4
 _LARGEST_EXACT_SPECTRUM = 400
-#: Sums over sites are kept in float32 for runs of this many.
-_RUN = 64
-#: A site's row is fetched this far ahead, before its earlier neighbours read it in an order that no CPU foresees.
-_AHEAD = 400
-
-
-def log_mean_weight(theta: FloatArray, share: FloatArray, n_edges: float) -> FloatArray:
-    """Bethe's approximation to ln of the mean of exp(theta D) over all placements of a fixed share of high labels.
-
-    D counts the edges between unlike labels, and every site has the same number of edges.
-    """
-    independent = share * (1 - share)
-    # The chance that an edge joins a high label to a low one solves x^2 = exp(2 theta) (share - x) (1 - share - x).
-    mixed = 2 * independent / (1 + np.sqrt(1 + 4 * independent * np.expm1(-2 * theta)))
-    pairs = 2 * special.entr(mixed) + sum(special.entr(np.maximum(part - mixed, 0)) for part in (share, 1 - share))
-    return n_edges * (2 * theta * mixed + pairs - 2 * special.entr(share) - 2 * special.entr(1 - share))
+#: The sites whose means fit in the cache.
+_RUN = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,26 +52,31 @@ class HiddenIsing:
         return cls(edges, couplings, table, heights.max(axis=0) + np.log1p(order**2), order)
 
     def log_gains(self, log_odds: FloatArray, kind_of: IntArray, times: IntArray) -> FloatArray:
-        """Cases x thetas, which must fill the lanes: the log-likelihood less its value at theta = 0.
+        """Cases x thetas: the log-likelihood less its value at theta = 0.
 
         ``log_odds`` is cases x kinds of site: the log-likelihood of a high label less that of a low one. ``times`` is
         the number of sites of each kind.
         """
         n_sites, n_cases, leanings = len(kind_of), len(log_odds), np.tanh(log_odds / 2)
-        fields, alone, means, (couplings, reaction) = map(lanes.empty_rows, (len(times), len(times), n_sites, 2))
-        fields[:], alone[:] = (np.repeat(part.T, len(self.couplings), axis=1) for part in (log_odds / 2, leanings))
-        couplings[:] = np.tile(self.couplings, n_cases)
-        np.take(alone, kind_of, axis=0, out=means, mode="clip")
+        # Every pair of a case and a theta has a column, so that one pass over the edges serves them all.
+        fields, alone = (
+            np.repeat(part.T.astype(np.float32, order="C"), len(self.couplings), axis=1)
+            for part in (log_odds / 2, leanings)
+        )
+        means, couplings = alone[kind_of], np.tile(self.couplings, n_cases).astype(np.float32)
         squares = times @ alone**2
         for _ in range(_MOST_SWEEPS):
             stop_if_interrupted()
-            reaction[:] = couplings * np.interp(couplings * (1 - squares / n_sites), self.table[0], self.table[2])
-            before, squares = squares, _sweep(means, alone, kind_of, *self.edges, couplings[None], reaction[None])
+            reaction = couplings * np.interp(couplings * (1 - squares / n_sites), self.table[0], self.table[2])
+            before, squares = (
+                squares,
+                _sweep(means, alone, kind_of, *self.edges, couplings, reaction.astype(np.float32)),
+            )
             if np.abs(squares - before).max() < min(_SETTLED * n_sites, 1):
                 break
 
         heights = n_sites * np.interp(couplings * (1 - squares / n_sites), *self.table[:2])
-        heights += _mean_field_height(means, fields, kind_of, *self.edges, couplings[None])
+        heights += _energy(means, fields, kind_of, *self.edges, couplings) + _entropy(means)
         independent = (np.logaddexp(log_odds / 2, -log_odds / 2) - np.log(2)) @ times
         gains = heights.reshape(n_cases, -1) - independent[:, None] - self.log_partition
         # The sweeps can stall in a patchwork where one label throughout would fit better.
@@ -139,29 +127,28 @@ def _sweep(
     reaction: FloatArray,
 ) -> FloatArray:
     """Move each site's means towards tanh(h + J Wm - reaction m), in place; return their sums of squares."""
-    squares, scratch = np.zeros(lanes.N_LANES), np.empty((1, lanes.N_LANES), np.float32)
-    for first in range(0, len(means), _RUN):
-        total = lanes.zeros()
-        for site in range(first, min(first + _RUN, len(means))):
-            own, here = lanes.load(alone, kind_of[site]), lanes.load(means, site)
-            x = lanes.load(couplings, 0) * _pull(means, site, starts, neighbors, weights)
-            x = x - lanes.load(reaction, 0) * here
+    n_columns, single = means.shape[1], np.float32
+    squares, pull = np.zeros(n_columns), np.empty(n_columns, single)
+    for site in range(len(means)):
+        _pull(means, site, starts, neighbors, weights, pull)
+        own, here = alone[kind_of[site]], means[site]
+        for k in range(n_columns):
+            x = couplings[k] * pull[k] - reaction[k] * here[k]
             # Pade's tanh(x) is above / below; the maximum is flat, so its error does not reach log Z.
             square = x * x
-            above, below = x * (945 + square * (105 + square)), 945 + square * (420 + 15 * square)
-            above = max(min(above, 0.99999 * below), -0.99999 * below)
+            above = x * (single(945) + square * (single(105) + square))
+            below = single(945) + square * (single(420) + single(15) * square)
+            above = max(min(above, single(0.99999) * below), single(-0.99999) * below)
             # Now the ratio is tanh(h + x). The step towards it is Newton's, with one division in all.
-            above, below = above + own * below, below + own * above
-            damping = below * below + lanes.load(reaction, 0) * (below - above) * (below + above)
-            here = here + (above - here * below) * below / damping
-            lanes.store(means, site, here)
-            total = total + here * here
-        _add(squares, total, scratch)
+            above, below = above + own[k] * below, below + own[k] * above
+            damping = below * below + reaction[k] * (below - above) * (below + above)
+            here[k] += (above - here[k] * below) * below / damping
+            squares[k] += here[k] * here[k]
     return squares
 
 
 @kernel
-def _mean_field_height(
+def _energy(
     means: FloatArray,
     fields: FloatArray,
     kind_of: IntArray,
@@ -170,34 +157,33 @@ def _mean_field_height(
     weights: FloatArray,
     couplings: FloatArray,
 ) -> FloatArray:
-    """Per lane, entropy(m) + h'm + J m'Wm / 2."""
-    heights, scratch = np.zeros(lanes.N_LANES), np.empty((1, lanes.N_LANES), np.float32)
-    for first in range(0, len(means), _RUN):
-        total = lanes.zeros()
-        for site in range(first, min(first + _RUN, len(means))):
-            here, pull = lanes.load(means, site), _pull(means, site, starts, neighbors, weights)
-            energy = here * (lanes.load(fields, kind_of[site]) + 0.5 * lanes.load(couplings, 0) * pull)
-            high, low = max(1 + here, 1e-30), max(1 - here, 1e-30)
-            total = total + (energy - 0.5 * (high * lanes.log(high) + low * lanes.log(low)))
-        _add(heights, total, scratch)
-    for lane in range(lanes.N_LANES):
-        heights[lane] += len(means) * np.log(2)
-    return heights
+    """Per column, h'm + J m'Wm / 2."""
+    energy, pull = np.zeros(means.shape[1]), np.empty(means.shape[1], np.float32)
+    for site in range(len(means)):
+        _pull(means, site, starts, neighbors, weights, pull)
+        own, here = fields[kind_of[site]], means[site]
+        for k in range(len(pull)):
+            energy[k] += here[k] * (own[k] + np.float32(0.5) * couplings[k] * pull[k])
+    return energy
 
 
 @kernel(inline=True)
-def _pull(means: FloatArray, site: int, starts: IntArray, neighbors: IntArray, weights: FloatArray) -> Any:
-    """One site's row of Wm."""
-    for lane in range(0, lanes.N_LANES, 16):
-        prefetch(means, (site + _AHEAD) * lanes.N_LANES + lane)
-    total = lanes.zeros()
+def _pull(
+    means: FloatArray, site: int, starts: IntArray, neighbors: IntArray, weights: FloatArray, pull: FloatArray
+) -> None:
+    """Fill ``pull`` with one site's row of Wm."""
+    for k in range(len(pull)):
+        pull[k] = 0
     for edge in range(starts[site], starts[site + 1]):
-        total = total + weights[edge] * lanes.load(means, neighbors[edge])
+        weight, neighbor = weights[edge], neighbors[edge]
+        for k in range(len(pull)):
+            pull[k] += weight * means[neighbor, k]
+
+
+def _entropy(means: FloatArray) -> FloatArray:
+    """Per column. numpy's logarithm fills vector lanes, and numba's does not."""
+    total = np.full(means.shape[1], len(means) * np.log(2))
+    for start in range(0, len(means), _RUN):
+        high, low = (np.maximum(1 + sign * means[start : start + _RUN], np.float32(1e-30)) for sign in (1, -1))
+        total -= (high * np.log(high) + low * np.log(low)).sum(axis=0, dtype=float) / 2
     return total
-
-
-@kernel(inline=True)
-def _add(sums: FloatArray, terms: Any, scratch: FloatArray) -> None:
-    lanes.store(scratch, 0, terms)
-    for lane in range(lanes.N_LANES):
-        sums[lane] += scratch[0, lane]
