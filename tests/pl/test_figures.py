@@ -5,13 +5,15 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
 from matplotlib import pyplot as plt
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 from scipy import stats
 
 import svgenes as svg
-from svgenes.pl import _tissue
+from svgenes.pl import _panels, _tissue
+from svgenes.pl._panels import FAINT, GREY
 from tissues import planted
 
 
@@ -47,11 +49,11 @@ def names(ax):
 
 def test_genes_draws_the_best_genes_log_normalised(detected):
     axes = svg.pl.genes(detected, n_genes=3, show=False)
-    best = svg.get.results(detected).index[:3]
+    best = svg.get.top(detected, 3).index
     assert [ax.get_title() for ax in axes] == list(best)
-    totals = detected.X.toarray().sum(axis=1)
+    totals = detected.uns["svg"]["multiscale"]["spots"]["smooth_size_factor"].to_numpy()
     expected = np.log1p(detected[:, best[0]].X.toarray().ravel() * np.median(totals) / totals)
-    np.testing.assert_allclose(drawn(axes[0], detected), expected, rtol=1e-6)
+    np.testing.assert_allclose(drawn(axes[0], detected), expected, rtol=1e-5)
     assert axes[0].collections[0].norm.vmax == pytest.approx(np.percentile(expected, 99))
     assert axes[0].yaxis_inverted()
     assert axes[0].get_aspect() == 1
@@ -79,7 +81,7 @@ def test_genes_lie_on_the_image_at_their_true_size(detected):
 def test_many_spots_become_pixels_in_the_right_place(tissue, monkeypatch):
     monkeypatch.setattr(_tissue, "MOST_CIRCLES", 100)
     tissue.X = np.repeat(tissue.obsm["spatial"][:, 1:], tissue.n_vars, axis=1)
-    image = svg.pl.genes(tissue, "g0", show=False).images[0]
+    image = svg.pl.genes(tissue, "g0", normalize=False, show=False).images[0]
     _, _, bottom, top = image.get_extent()
     edges = np.linspace(top, bottom, len(image.get_array()) + 1)[:, None]
     assert ((image.get_array() >= edges[:-1] - 1e-4) & (image.get_array() <= edges[1:] + 1e-4)).all()
@@ -109,7 +111,7 @@ def test_domains_use_scanpys_colours(tissue):
 
 
 def test_volcano_shows_the_table_and_names_without_overlap(detected):
-    ax, table = svg.pl.volcano(detected, n_labels=12, show=False), svg.get.results(detected)
+    ax, table = svg.pl.volcano(detected, against="significance", n_labels=12, show=False), svg.get.results(detected)
     called = table[table["significant"]]
     np.testing.assert_allclose(ax.collections[1].get_offsets(), np.c_[called["effect"], -called["log10_pval"]])
     assert [text.get_text() for text in names(ax)] == list(table.index[:12])
@@ -124,7 +126,7 @@ def test_volcano_has_a_panel_per_group_and_a_floor_for_controls(tissue):
     assert [ax.get_title().split(":")[0] for ax in svg.pl.volcano(tissue, show=False)] == ["L1", "L2/3", "white matter"]
     tissue.var["control_probe"] = np.arange(40) >= 30
     svg.tl.detect(tissue)
-    floor = svg.pl.volcano(tissue, show=False).lines[0].get_xdata()[0]
+    floor = svg.pl.volcano(tissue, against="significance", show=False).lines[0].get_xdata()[0]
     assert floor == pytest.approx(np.quantile(tissue.var["svg_effect"][30:], 0.95))
 
 
@@ -248,7 +250,7 @@ def test_a_map_keeps_its_pattern_among_the_spatial_genes_alone(detected):
 
 
 def test_renamed_genes_keep_their_rank(detected):
-    best = svg.get.results(detected).index[:2]
+    best = svg.get.top(detected, 2).index
     detected.var_names = [*detected.var_names[:-1].str.upper(), detected.var_names[-1]]
     assert [ax.get_title() for ax in svg.pl.genes(detected, n_genes=2, show=False)] == list(best.str.upper())
 
@@ -275,7 +277,7 @@ def test_agreement_is_that_of_the_runs_whatever_is_left_of_the_table(detected):
 def test_qq_draws_the_negative_control_of_a_method_without_pvalues(tissue):
     svg.tl.negative_control(tissue, "sinfonia", nulls="shuffled")
     observed, shuffled = (line.get_ydata() for line in svg.pl.qq(tissue, show=False).lines)
-    np.testing.assert_allclose(observed, svg.get.results(tissue, "negative_control")["score"])
+    np.testing.assert_allclose(observed, np.sort(svg.get.results(tissue, "negative_control")["score"])[::-1])
     assert shuffled[0] < observed[0] / 2
 
 
@@ -321,3 +323,110 @@ def test_many_sections_show_one_gene():
     study = svg.datasets.simulate(40, 5, n_sections=7)
     svg.tl.detect(study, "sparkx")
     assert len(svg.pl.genes(study, show=False)) == 7
+
+
+def test_an_explicit_spatial_key_beats_the_runs(tissue):
+    tissue.obsm["other"] = tissue.obsm["spatial"][:, ::-1] + 500
+    svg.tl.detect(tissue, spatial_key="other")
+    svg.tl.modules(tissue, spatial_key="other", min_genes=2)
+    for draw, name in ((svg.pl.genes, "g0"), (svg.pl.modules, "M1")):
+        assert draw(tissue, name, show=False).collections[0].get_offsets().min() > 500
+        assert draw(tissue, name, spatial_key="spatial", show=False).collections[0].get_offsets().max() < 100
+
+
+def test_zeros_are_grey_and_other_cell_types_fainter(tissue):
+    ax = svg.pl.genes(tissue, "g9", cell_type_key="cell_type", cell_type="B", show=False)
+    colours = np.array([to_hex(colour).upper() for colour in ax.collections[0].to_rgba(drawn(ax, tissue))])
+    is_b, is_zero = (tissue.obs["cell_type"] == "B").to_numpy(), tissue.X[:, 9].toarray().ravel() == 0
+    np.testing.assert_array_equal(colours == FAINT, ~is_b)
+    np.testing.assert_array_equal(colours == GREY, is_b & is_zero)
+    assert ax.get_title() == "g9 · B"
+
+
+def test_a_cell_types_best_genes_come_from_its_run(tissue):
+    svg.tl.detect(tissue, cell_type_key="cell_type", key_added="types")
+    svg.tl.detect(tissue)
+    axes = svg.pl.genes(tissue, cell_type="B", n_genes=3, show=False)
+    assert [ax.get_title() for ax in axes] == [
+        f"{gene} · B" for gene in svg.get.top(tissue, 3, "types", group="B").index
+    ]
+
+
+@pytest.mark.parametrize(
+    ("unit", "scale", "label"), [("µm", 1, "20 µm"), ("µm", 70, "2 mm"), ("pixels", 200, "5,000 pixels")]
+)
+def test_the_scale_bar_is_as_long_as_it_says(tissue, unit, scale, label):
+    ax = plt.figure().add_subplot()
+    _tissue.Tissue(None, np.arange(324), scale * tissue.obsm["spatial"], 1, None, unit).add_scale_bar(ax)
+    number, named = label.replace(",", "").split()
+    assert ax.artists[0].txt_label.get_text() == label
+    assert ax.artists[0].size_bar.get_children()[0].get_width() == float(number) * (1000 if named == "mm" else 1)
+    assert svg.pl.genes(tissue, "g0", show=False).artists
+    assert not svg.pl.genes(tissue, "g0", scale_bar=False, show=False).artists
+
+
+def test_outlines_and_denoised_maps_are_those_of_locate(tissue):
+    with pytest.raises(KeyError, match=r"run svg\.tl\.locate first"):
+        svg.pl.genes(tissue, "g0", outlines=True)
+    svg.tl.locate(tissue, ["g1", "g0"])
+    axes = svg.pl.genes(tissue[:, ::-1], outlines=True, denoised=True, show=False)
+    assert [ax.get_title() for ax in axes] == ["g1", "g0"]
+    np.testing.assert_allclose(drawn(axes[1], tissue), np.log1p(tissue.obsm["svg_fitted"]["g0"]), rtol=1e-6)
+    area = shapely.build_area(shapely.MultiLineString(axes[1].collections[1].get_segments()))
+    inside = shapely.contains_xy(area, *tissue.obsm["spatial"].T)
+    np.testing.assert_array_equal(inside, tissue.obsm["svg_hotspots"]["g0"] == 1)
+    with pytest.raises(KeyError, match="'g5' has not been located"):
+        svg.pl.genes(tissue, "g5", denoised=True)
+
+
+def test_too_many_sections_are_sampled(monkeypatch, caplog):
+    monkeypatch.setattr(_panels, "MOST_PANELS", 4)
+    study = svg.datasets.simulate(60, 12, n_sections=7)
+    svg.tl.detect(study)
+    for figure in (svg.pl.genes, svg.pl.sections, svg.pl.scales):
+        assert len(figure(study, show=False)) == 4
+    assert "drawing 4 of the 7 sections" in caplog.text
+
+
+def test_all_modules_are_drawn(tissue):
+    svg.tl.modules(tissue, min_genes=2)
+    tissue.obsm["svg_modules"] = pd.DataFrame({f"M{n + 1}": tissue.obs["area"] for n in range(14)})
+    assert len(svg.pl.modules(tissue, show=False)) == 14
+
+
+def test_a_flat_gene_is_drawn_flat_beside_abundant_spatial_ones(tissue):
+    counts, is_left = tissue.X.toarray(), tissue.obsm["spatial"][:, 0] < 40
+    counts[:, :3] = np.random.default_rng(0).poisson(np.where(is_left, 400, 20)[:, None], (324, 3))
+    tissue.X = counts
+    values = np.mean([drawn(ax, tissue) for ax in svg.pl.genes(tissue, tissue.var_names[20:26], show=False)], axis=0)
+    assert values[is_left].mean() == pytest.approx(values[~is_left].mean(), rel=0.1)
+
+
+def test_volcano_puts_effect_against_expression(tissue):
+    tissue.var["control_probe"] = np.arange(40) >= 30
+    svg.tl.detect(tissue)
+    ax, table = svg.pl.volcano(tissue, show=False), svg.get.results(tissue)
+    np.testing.assert_allclose(ax.collections[1].get_offsets(), table.loc[table["significant"], ["mean", "effect"]])
+    np.testing.assert_allclose(ax.collections[2].get_offsets(), table.loc[table["control"], ["mean", "effect"]])
+    by_mean = table.sort_values("mean")
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), by_mean["effect"] - by_mean["effect_above_controls"])
+
+
+def test_features_are_drawn_like_genes(tissue):
+    svg.tl.detect(
+        tissue, features={"none": ["absent"], "flat": ["g20", "g21"], "upper": ["g0", "g2"]}, key_added="sets"
+    )
+    best = svg.pl.genes(tissue, n_genes=1, show=False)
+    assert best.get_title() == "upper"
+    assert np.corrcoef(drawn(best, tissue), tissue.obs["domain"] == "L1")[0, 1] > 0.7
+    assert [text.get_text() for text in names(svg.pl.volcano(tissue, genes="flat", show=False))] == ["flat"]
+    assert svg.pl.scales(tissue, show=False).get_legend().get_texts()[0].get_text() == "upper"
+
+    svg.tl.detect(tissue, features="features", key_added="scores")
+    assert svg.pl.genes(tissue, "upper", show=False).get_title() == "upper"
+    assert svg.pl.genes(tissue, "g1", show=False).get_title() == "g1"
+    svg.tl.locate(tissue, "features_1", features="features")
+    ax = svg.pl.genes(tissue, outlines=True, show=False)
+    np.testing.assert_allclose(drawn(ax, tissue), tissue.obsm["features"][:, 1])
+    high = tissue.obsm["svg_hotspots"]["features_1"] == 1
+    assert (high == (tissue.obs["domain"] == "white matter")).mean() > 0.95

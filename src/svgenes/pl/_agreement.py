@@ -78,7 +78,8 @@ def agreement(
 
 
 def _comparable_keys(table: AnnData) -> list[str]:
-    categories = {key: read_run(table, key).params.get("category") for key in ranking_keys(table)}
+    infos = {key: read_run(table, key).info for key in ranking_keys(table)}
+    categories = {key: (info.question.key, info.of_genes) for key, info in infos.items()}
     alike = ([key for key in categories if categories[key] == category] for category in reversed(categories.values()))
     return next((keys for keys in alike if len(keys) > 1), [])
 

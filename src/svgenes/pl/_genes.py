@@ -1,25 +1,25 @@
 """Maps of genes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+from anndata import AnnData
 from matplotlib.colors import Colormap
 
-from svgenes._checks import require_number
-from svgenes._matrix.matrix import read_gene_columns, read_summary
-from svgenes._model.section import LEAST_GENES_FOR_DEPTH
-from svgenes._read.annotations import gene_labels, gene_positions, read_proportions
+from svgenes._checks import require_choice, require_number
+from svgenes._read.annotations import gene_labels, read_proportions
 from svgenes._read.container import table_of
-from svgenes._read.controls import read_controls
-from svgenes._read.layout import Spots
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._results.store import latest_key, most_genes_seen, read_run, stored_size_factors
-from svgenes._runtime.threads import count_threads
-from svgenes._types import FloatArray
+from svgenes._read.named import named_positions
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._results.located import LocatedMaps
+from svgenes._results.run import Run
+from svgenes._results.store import ranking_keys, read_run
+from svgenes._types import BoolArray
+from svgenes.pl._expression import read_expression
 from svgenes.pl._maps import Limit, Quantity, draw_quantities, layout_like, read_tissues
 from svgenes.pl._panels import AxesArgument, Drawn, finish
-from svgenes.pl._runs import top_genes
+from svgenes.pl._runs import Chosen, features_in, labels_in, varied_genes
 
 #: A spot is drawn for a cell type that makes up at least this much of it.
 _LEAST_SHARE = 0.25
@@ -32,10 +32,15 @@ def genes(
     key: str | None = None,
     n_genes: int | None = None,
     groups: str | Sequence[str] | None = None,
+    cell_type_key: str | None = None,
+    cell_type: str | None = None,
+    outlines: bool = False,
+    denoised: bool = False,
     gene_symbols: str | None = None,
     normalize: bool = True,
     layer: str | None = None,
-    spatial_key: str = "spatial",
+    values: ValueKind = "auto",
+    spatial_key: str | None = None,
     table_key: str | None = None,
     coordinate_system: str | None = None,
     mask_obs: Mask = None,
@@ -43,6 +48,7 @@ def genes(
     library: str | Sequence[str] | None = None,
     image: bool | str = True,
     size: float = 1.0,
+    scale_bar: bool = True,
     cmap: str | Colormap = "viridis",
     vmin: Limit = None,
     vmax: Limit = "p99",
@@ -60,7 +66,8 @@ def genes(
     data
         An AnnData or a SpatialData.
     genes
-        The genes to draw; by default the run's best.
+        The genes to draw, or the features of a run with ``features``; by default those of :func:`svgenes.get.top`,
+        best first.
     key
         The run; by default the latest.
     n_genes
@@ -68,20 +75,31 @@ def genes(
     groups
         The cell types or domains whose best genes to draw; by default each in turn. A cell type's map shows the spots
         that are at least a quarter of that type.
+    cell_type_key, cell_type
+        Draw only the cells of this type. The best genes are then that type's, if a run has tested it.
+    outlines
+        Outline the high and low regions of :func:`svgenes.tl.locate`.
+    denoised
+        Draw the denoised maps of :func:`svgenes.tl.locate`. With this or ``outlines``, the genes default to the first
+        that it located.
     gene_symbols
         A column of ``var`` with the names to show and to look up.
     normalize
-        Draw counts as ln(1 + count per median depth). Other values are always drawn as they are.
+        Draw counts as ln(1 + count per median depth), with the depth and the background that the tests use. Other
+        values are always drawn as they are.
     library
-        The sections to draw; by default all.
+        The sections to draw; by default all, or an even sample if there would be more than 150 panels.
     image
         Whether to draw the tissue image, or which.
     size
         A factor on the spots' diameter.
+    scale_bar
+        Whether to draw a scale bar under each section's first panel.
     cmap
         A matplotlib colour map.
     vmin, vmax
-        The ends of the colour scale: numbers, or percentiles such as ``"p99"``.
+        The ends of the colour scale: numbers, or percentiles such as ``"p99"``. Without ``vmin``, spots in which the
+        gene was not seen are grey.
     ncols
         Panels in a row.
     ax
@@ -106,53 +124,121 @@ def genes(
     if genes is not None and (n_genes is not None or groups is not None):
         raise ValueError("genes names what to draw, while n_genes and groups choose from a run; pass one or the other.")
     table = table_of(data, table_key)
-    run = read_run(table, key) if genes is None or key or latest_key(table) else None
-    params = {} if run is None else run.params
-    selection = Selection.among(locals())
-    layout = layout_like(data, selection, params)
-    tissues = read_tissues(layout, library, image, size)
-    chosen: list[tuple[int, str | None]]
-    if genes is None:
-        default = 8 if len(tissues) == 1 else 3 if len(tissues) <= 6 else 1
-        chosen = top_genes(table, read_run(table, key), groups, n_genes, default=default)
-    else:
-        chosen = [(position, None) for position in gene_positions(table, genes, "genes", gene_symbols)]
+    found = LocatedMaps.read(table, key) if outlines or denoised else None
+    run = found.run if found else _run_to_draw(table, key, genes, gene_symbols, cell_type_key, cell_type)
+    selection = Selection(
+        layer=layer,
+        values=values,
+        table_key=table_key,
+        coordinate_system=coordinate_system,
+        mask_obs=mask_obs,
+        library_key=library_key,
+    )
+    spots = layout_like(data, selection, run.params if run else {}, spatial_key=spatial_key)
+    in_type = _spots_of_type(table, run, cell_type_key, cell_type)
 
-    values, unit = _expression(layout, [position for position, _ in chosen], normalize)
-    labels, shown = gene_labels(table, gene_symbols), _spots_by_group(layout, params if genes is None else {})
-    quantities = [
-        Quantity(
-            labels[position] if group is None else f"{labels[position]} · {group}",
-            np.where(shown[group], column, np.nan) if group in shown else column,
-        )
-        for (position, group), column in zip(chosen, values.T)
-    ]
-    axes = draw_quantities(tissues, quantities, unit=unit, cmap=cmap, vmin=vmin, vmax=vmax, ncols=ncols, ax=ax)
+    n_sections = len(spots.parts) if library is None else np.size(library)
+    default = 8 if n_sections == 1 else 3 if n_sections <= 6 else 1
+    chosen: list[Chosen]
+    if genes is not None:
+        chosen = [Chosen(position, None) for position in named_positions(table, features_in(run), genes, gene_symbols)]
+    elif found and (groups is None or not found.run.info.of_genes):
+        chosen = [Chosen(position, None) for position in found.positions()[: n_genes or default]]
+    else:
+        ranking = read_run(table) if found or run is None else run
+        if groups is None and cell_type is not None and _has_group(ranking, cell_type):
+            groups = cell_type
+        chosen = varied_genes(data, ranking, groups, n_genes, default=default, table_key=table_key)
+    positions = [gene.position for gene in chosen]
+    tissues = read_tissues(spots, library, image, size, n_maps=len(chosen))
+
+    if found and denoised:
+        maps, unit = found.fitted(positions), "denoised counts" if found.is_counts else "denoised value"
+        if found.is_counts and normalize:
+            maps, unit = np.log1p(maps), "ln(1 + denoised count)"
+    else:
+        drawn = np.zeros(table.n_obs, bool)
+        drawn[np.concatenate([tissue.rows for tissue in tissues])] = True
+        maps, unit = read_expression(replace(spots, used=drawn), positions, normalize=normalize, run=run)
+    calls = found.calls(positions).T if found and outlines else [None] * len(chosen)
+    labels, in_group = labels_in(table, run, gene_symbols), _spots_by_group(table, run if genes is None else None)
+    quantities = []
+    for (position, group), column, called in zip(chosen, maps.T, calls):
+        title = " · ".join(name for name in (labels[position], group or cell_type) if name is not None)
+        quantities.append(Quantity(title, np.where(in_type & in_group.get(group, True), column, np.nan), called))
+    axes = draw_quantities(
+        tissues,
+        quantities,
+        unit=unit,
+        cmap=cmap,
+        vmin=vmin,
+        vmax=vmax,
+        ncols=ncols,
+        ax=ax,
+        scale_bar=scale_bar,
+        grey_zeros=not denoised and unit != "score" and bool((maps == 0).any() and not (maps < 0).any()),
+    )
     return finish(axes, ax, show)
 
 
-def _expression(layout: Spots, positions: list[int], normalize: bool) -> tuple[FloatArray, str]:
-    """Spots x genes, and their unit."""
-    table, layer = layout.table, layout.selection.layer
-    values = np.asfortranarray(read_gene_columns(table, layer, positions), float)
-    if not normalize or (values < 0).any() or (values != np.floor(values))[np.isfinite(values)].any():
-        return values, "expression"
-    summary = read_summary(table, layer, layout.used, read_controls(table), count_threads(None))
-    if not summary.is_counts:
-        return values, "expression"
-    # The totals of a few genes, or of those that were kept for their pattern, would divide the pattern away.
-    is_whole = table.n_vars >= max(LEAST_GENES_FOR_DEPTH, most_genes_seen(table))
-    depth = summary.totals if is_whole else stored_size_factors(table, layout.used)
-    if depth is None or not (filled := depth > 0).any():
-        return np.log1p(values, out=values), "ln(1 + count)"
-    values *= (np.median(depth[filled]) / np.where(filled, depth, np.nan))[:, None]
-    return np.log1p(values, out=values), "log-normalised counts"
+def _run_to_draw(
+    table: AnnData,
+    key: str | None,
+    genes: str | Sequence[str] | None,
+    gene_symbols: str | None,
+    cell_type_key: str | None,
+    cell_type: str | None,
+) -> Run | None:
+    """The run named, or the newest that has these genes or features; before others, one that tested this cell type."""
+    if key is not None:
+        return read_run(table, key)
+    runs = [read_run(table, each) for each in ranking_keys(table)]
+    if genes is not None:
+        names = {str(name) for name in ([genes] if isinstance(genes, str) else genes)}
+        are_genes = names <= {*gene_labels(table, gene_symbols)}
+        of_features = [run for run in runs if not run.info.of_genes and names <= {*run.tables["genes"].index}]
+        runs = of_features if of_features and not are_genes else [run for run in runs if run.info.of_genes]
+        # Named genes are drawn in all cells, whichever type the last run happened to be about.
+        runs = [run for run in runs if run.info.selection.cell_type in {None, cell_type}]
+    elif not runs:
+        return read_run(table)  # Which says what to do.
+    if cell_type is not None:
+        runs = [run for run in runs if _has_tested(run, cell_type_key, str(cell_type))] or runs
+    return runs[-1] if runs else None
 
 
-def _spots_by_group(layout: Spots, params: Mapping[str, Any]) -> dict[str | None, np.ndarray]:
+def _has_tested(run: Run, cell_type_key: str | None, cell_type: str) -> bool:
+    selection = run.info.selection
+    has_type = selection.cell_type == cell_type or _has_group(run, cell_type)
+    return has_type and cell_type_key in {None, run.info.groups_from, selection.cell_type_key}
+
+
+def _has_group(run: Run, group: str) -> bool:
+    return "groups" in run.tables and bool((run.tables["groups"]["group"] == str(group)).any())
+
+
+def _spots_of_type(table: AnnData, run: Run | None, cell_type_key: str | None, cell_type: str | None) -> BoolArray:
+    """The spots of the cell type that the user names, or that the run was restricted to; else all."""
+    if cell_type is None and cell_type_key is not None:
+        raise ValueError("cell_type_key needs cell_type, the type whose cells are drawn.")
+    own = Selection() if run is None else run.info.selection
+    name, cell_type = (
+        cell_type_key or own.cell_type_key or own.within,
+        own.cell_type if cell_type is None else cell_type,
+    )
+    if cell_type is None:
+        return np.ones(table.n_obs, bool)
+    if name is None:
+        raise ValueError(f"cell_type={cell_type!r} needs cell_type_key, which says where the types are.")
+    proportions, types = read_proportions(table, name)
+    require_choice("cell_type", str(cell_type), types)
+    return proportions[:, types.index(str(cell_type))] >= _LEAST_SHARE
+
+
+def _spots_by_group(table: AnnData, run: Run | None) -> dict[str | None, BoolArray]:
     """The spots among which each group's genes were tested, where that was not all of them."""
-    name = params.get("cell_type_key") or params.get("within")
-    if name is None or not (name in layout.table.obs.columns or name in layout.table.obsm):
+    name = None if run is None else run.info.selection.cell_type_key or run.info.selection.within
+    if name is None or not (name in table.obs.columns or name in table.obsm):
         return {}
-    proportions, groups = read_proportions(layout.table, name)
+    proportions, groups = read_proportions(table, name)
     return dict(zip(groups, (proportions >= _LEAST_SHARE).T))

@@ -7,9 +7,10 @@ from matplotlib.colors import Colormap
 from svgenes._read.annotations import read_obsm
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._results.store import latest_key, read_run
+from svgenes._results.run import Run
+from svgenes._results.store import read_run, read_runs
 from svgenes.pl._maps import Limit, Quantity, draw_quantities, layout_like, read_tissues
-from svgenes.pl._panels import AxesArgument, Drawn, chosen_names, finish
+from svgenes.pl._panels import MOST_PANELS, AxesArgument, Drawn, chosen_names, finish
 from svgenes.pl._runs import located
 
 
@@ -19,7 +20,7 @@ def modules(
     *,
     key: str | None = None,
     gene_symbols: str | None = None,
-    spatial_key: str = "spatial",
+    spatial_key: str | None = None,
     table_key: str | None = None,
     coordinate_system: str | None = None,
     mask_obs: Mask = None,
@@ -27,6 +28,7 @@ def modules(
     library: str | Sequence[str] | None = None,
     image: bool | str = False,
     size: float = 1.0,
+    scale_bar: bool = True,
     cmap: str | Colormap = "viridis",
     vmin: Limit = "p1",
     vmax: Limit = "p99",
@@ -43,7 +45,7 @@ def modules(
     data
         An AnnData or a SpatialData.
     modules
-        The modules to draw; by default the 12 largest, or the 4 largest for several sections.
+        The modules to draw; by default all, largest first.
 
     Returns
     -------
@@ -58,23 +60,37 @@ def modules(
     'M1'
     """
     table = table_of(data, table_key)
-    run_key = key or latest_key(table, having="params", function="modules", ranks=False)
-    if run_key is None or "var_key" not in (run := read_run(table, run_key)).params:
+    runs = [run for run in read_runs(table).values() if _has_modules(run)] if key is None else [read_run(table, key)]
+    if not runs or not _has_modules(run := runs[-1]):
         raise KeyError("There are no modules yet; run svg.tl.modules first.")
-    maps, names = read_obsm(table, f"{run.params['var_key']}s", "modules")
+    maps, names = read_obsm(table, run.info.wrote["obsm"][0], "modules")
     if not names:
         raise ValueError("svg.tl.modules found no module to draw.")
-    layout = layout_like(data, Selection.among(locals()), run.params)
-    tissues = read_tissues(layout, library, image, size)
-    if modules is None:
-        modules = names[: 12 if len(tissues) == 1 else 4]
+    chosen = chosen_names("modules", names[:MOST_PANELS] if modules is None else modules, names)
+    selection = Selection(
+        table_key=table_key, coordinate_system=coordinate_system, mask_obs=mask_obs, library_key=library_key
+    )
+    layout = layout_like(data, selection, run.params, spatial_key=spatial_key)
+    tissues = read_tissues(layout, library, image, size, n_maps=len(chosen))
     genes = located(table, run.tables["genes"], gene_symbols)
     quantities = []
-    for name in chosen_names("modules", modules, names):
+    for name in chosen:
         members = genes["label"][genes["module"] == name]
         title = f"{name} ({len(members)} genes)\n{', '.join(members[: 3 if len(tissues) == 1 else 2])}"
         quantities.append(Quantity(title, maps[:, names.index(name)]))
     axes = draw_quantities(
-        tissues, quantities, unit="mean z-score", cmap=cmap, vmin=vmin, vmax=vmax, ncols=ncols, ax=ax
+        tissues,
+        quantities,
+        unit="mean z-score",
+        cmap=cmap,
+        vmin=vmin,
+        vmax=vmax,
+        ncols=ncols,
+        ax=ax,
+        scale_bar=scale_bar,
     )
     return finish(axes, ax, show)
+
+
+def _has_modules(run: Run) -> bool:
+    return "module" in run.tables.get("genes", ()) and bool(run.info.wrote["obsm"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from textwrap import fill
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,7 +11,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from svgenes._checks import require_choice, require_number
+from svgenes._runtime.messages import report
 
+Name = TypeVar("Name")
 AxesArgument: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 Drawn: TypeAlias = Axes | list[Axes] | None
 
@@ -24,7 +26,10 @@ PALETTE = (
     *("#882255", "#999933", "#44AA99", "#117733", "#AA4499", "#DDCC77", "#661100", "#6699CC"),
 )
 GREY = "#C8C8C8"
-_MOST_PANELS = 150
+#: For spots that a map says nothing about.
+FAINT = "#ECECEC"
+MOST_PANELS = 150
+_SAMPLED_SECTIONS = 48
 
 
 def chosen_names(argument: str, value: object, valid: Collection[object]) -> list[str]:
@@ -35,6 +40,15 @@ def chosen_names(argument: str, value: object, valid: Collection[object]) -> lis
     for name in names:
         require_choice(argument, name, valid)
     return names
+
+
+def sections_that_fit(names: Sequence[Name], panels_each: int) -> list[Name]:
+    """All sections, or an even sample of them if their panels would be too many for one figure."""
+    if len(names) * panels_each <= MOST_PANELS or len(names) == 1:
+        return list(names)
+    n_shown = max(min(_SAMPLED_SECTIONS, MOST_PANELS // panels_each), 1)
+    report(f"svgenes: drawing {n_shown} of the {len(names)} sections; choose others with library=.")
+    return [names[round(place)] for place in np.linspace(0, len(names) - 1, n_shown)]
 
 
 def count_columns(n_panels: int, ncols: int | None, *, at_most: int = 4) -> int:
@@ -55,8 +69,8 @@ def make_panels(
         if len(axes) != n_panels:
             raise ValueError(f"This figure has {n_panels} panels, so ax must hold {n_panels} axes, not {len(axes)}.")
         return axes
-    if n_panels > _MOST_PANELS:
-        raise ValueError(f"This figure would have {n_panels} panels; choose at most {_MOST_PANELS}.")
+    if n_panels > MOST_PANELS:
+        raise ValueError(f"This figure would have {n_panels} panels; choose at most {MOST_PANELS}.")
     together = together or n_panels
     stride = -(-together // ncols) * ncols
     places = [number // together * stride + number % together for number in range(n_panels)]

@@ -74,7 +74,7 @@ def qq(
             label=f"{kind}: {part['significant'].sum():,} called",
             rasterized=True,
         )
-    set_title(panel, str(run.params.get("method_name", "")))
+    set_title(panel, run.info.title)
     panel.legend(frameon=False, fontsize="small", handletextpad=0.1, markerscale=2)
     open_frame(panel)
     return finish([panel], ax, show)

@@ -1,6 +1,7 @@
 """The length scales at which genes vary."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, product
 
 import numpy as np
@@ -10,25 +11,27 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from svgenes._checks import require_number
-from svgenes._read.annotations import gene_labels, gene_positions
 from svgenes._read.container import table_of
+from svgenes._read.named import named_positions
 from svgenes._read.selection import Data
-from svgenes._results.store import Run, latest_key, read_run
+from svgenes._results.run import Run
+from svgenes._results.store import latest_key, read_run, read_runs
 from svgenes._types import FloatArray
-from svgenes.methods._registry import DEFAULT_METHOD
 from svgenes.pl._panels import (
     PALETTE,
     AxesArgument,
     Drawn,
+    chosen_names,
     compress_heights,
     count_columns,
     finish,
     make_panels,
     open_frame,
     plain_legend,
+    sections_that_fit,
     set_title,
 )
-from svgenes.pl._runs import by_group, located, top_genes
+from svgenes.pl._runs import by_group, features_in, labels_in, located, varied_genes
 
 
 def scales(
@@ -40,6 +43,7 @@ def scales(
     groups: str | Sequence[str] | None = None,
     gene_symbols: str | None = None,
     table_key: str | None = None,
+    library: str | Sequence[str] | None = None,
     ncols: int | None = None,
     ax: AxesArgument = None,
     show: bool | None = None,
@@ -53,7 +57,7 @@ def scales(
     data
         An AnnData or a SpatialData.
     genes
-        The genes to draw; by default the run's best.
+        The genes to draw; by default those of :func:`svgenes.get.top`.
     key
         The run; by default the latest. Other methods and domain markers have no evidence by scale, so their genes are
         drawn from the latest overall run of ``multiscale``.
@@ -80,21 +84,27 @@ def scales(
             raise ValueError("genes names what to draw, while n_genes chooses from a run; pass one or the other.")
     table = table_of(data, table_key)
     chosen_from = read_run(table, key) if key or latest_key(table) else _overall_run(table)
+    if not (chosen_from.info.of_genes or _has_scales(chosen_from)):
+        raise ValueError("Length scales of features come from the default method, without domain_key.")
     run = chosen_from if _has_scales(chosen_from) else _overall_run(table)
     if run is not chosen_from and genes is not None and groups is not None:
         raise ValueError("genes names what to draw, while groups chooses from this run; pass one or the other.")
-    positions = () if genes is None else gene_positions(table, genes, "genes", gene_symbols)
+    positions = () if genes is None else named_positions(table, features_in(run), genes, gene_symbols)
     named: list[tuple[int, str | None]] = [(position, None) for position in positions]
+    best = partial(varied_genes, data, default=6, table_key=table_key)
     if run is chosen_from:
         shown = {
-            group: named or [(position, None) for position, _ in top_genes(table, run, group, n_genes, default=6)]
+            group: named or [(position, None) for position, _ in best(run, group, n_genes)]
             for group in by_group(run, groups)
         }
     else:
-        shown = {None: named or top_genes(table, chosen_from, groups, n_genes, default=6)}
+        shown = {None: named or list(best(chosen_from, groups, n_genes))}
 
     libraries = list(run.tables["libraries"]["library"].unique()) if "libraries" in run.tables else [None]
-    n_panels, labels = len(libraries) * len(shown), gene_labels(table, gene_symbols)
+    libraries = (
+        sections_that_fit(libraries, len(shown)) if library is None else chosen_names("library", library, libraries)
+    )
+    n_panels, labels = len(libraries) * len(shown), labels_in(table, run, gene_symbols)
     has_own_legends = len(shown) > 1 and not named
     if len(libraries) > 1:
         ncols = count_columns(len(libraries), ncols)
@@ -102,10 +112,10 @@ def scales(
     else:
         ncols = count_columns(n_panels, ncols, at_most=3)
         axes = make_panels(n_panels, ax, ncols=ncols, size=(5.2, 3.5) if n_panels == 1 else (4.2, 3))
-    for number, (panel, (group, library)) in enumerate(zip(axes, product(shown, libraries))):
-        lengths, evidence = _evidence(table, run, library, group, [position for position, _ in shown[group]])
-        lines = _draw_curves(panel, lengths, evidence)
-        if title := " · ".join(str(name) for name in (group, library) if name is not None):
+    for number, (panel, (group, section)) in enumerate(zip(axes, product(shown, libraries))):
+        lengths, evidence = _evidence(table, run, section, group, [position for position, _ in shown[group]])
+        lines = _draw_curves(panel, lengths, evidence, run.info.unit)
+        if title := " · ".join(str(name) for name in (group, section) if name is not None):
             set_title(panel, title)
         ends_row = number % len(libraries) == min(ncols, len(libraries)) - 1
         if (has_own_legends and ends_row) or number == ncols - 1:
@@ -115,13 +125,14 @@ def scales(
 
 
 def _has_scales(run: Run) -> bool:
-    return any("z_level0" in results for results in run.tables.values())
+    return "sections" in run.tables and any("z_level0" in results for results in run.tables.values())
 
 
 def _overall_run(table: AnnData) -> Run:
-    if (key := latest_key(table, function="detect", method=DEFAULT_METHOD, category="overall")) is None:
-        raise ValueError("Length scales come from the default method; run svg.tl.detect(data) first.")
-    return read_run(table, key)
+    for run in reversed(read_runs(table).values()):
+        if run.info.question.key == "overall" and run.info.of_genes and _has_scales(run):
+            return run
+    raise ValueError("Length scales come from the default method; run svg.tl.detect(data) first.")
 
 
 def _evidence(
@@ -135,12 +146,14 @@ def _evidence(
             results = results[results[name] == label]
             sections = sections[sections[name] == label] if name in sections else sections
     finest = results["finest_scale"] if "finest_scale" in results else sections["length_level0"]
-    results = located(table, results, None).drop_duplicates("position").set_index("position")
+    results = (
+        located(table, results, None, of_genes=run.info.of_genes).drop_duplicates("position").set_index("position")
+    )
     levels = [f"z_level{number}" for number in range(results.columns.str.startswith("z_level").sum())]
     return finest.max() * 2.0 ** np.arange(len(levels)), results.reindex(positions)[levels].to_numpy(float)
 
 
-def _draw_curves(panel: Axes, lengths: FloatArray, evidence: FloatArray) -> list[Line2D]:
+def _draw_curves(panel: Axes, lengths: FloatArray, evidence: FloatArray, unit: str) -> list[Line2D]:
     lines = []
     for curve, colour in zip(evidence, cycle(PALETTE)):
         kept = ~np.isnan(curve)
@@ -149,7 +162,7 @@ def _draw_curves(panel: Axes, lengths: FloatArray, evidence: FloatArray) -> list
         panel.text(0.5, 0.5, "Not tested", ha="center", transform=panel.transAxes)
         panel.set_axis_off()
         return lines
-    panel.set(xscale="log", xlabel="Length scale (unit of the coordinates)", ylabel="Evidence (z)")
+    panel.set(xscale="log", xlabel=f"Length scale ({unit})", ylabel="Evidence (z)")
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 3) if len(lengths) < 9 else (1,)))
     panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     panel.xaxis.set_minor_formatter(NullFormatter())

@@ -6,15 +6,18 @@ from functools import cached_property
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import EllipseCollection
+from matplotlib.collections import EllipseCollection, LineCollection
 from matplotlib.colors import Colormap, Normalize
 from matplotlib.transforms import Affine2D
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from scipy.spatial import KDTree
 
 from svgenes._read.images import Image, read_image, read_spot_diameter
 from svgenes._read.layout import SectionRows, Spots
 from svgenes._space.neighbors import spot_spacing
-from svgenes._types import FloatArray, IntArray
+from svgenes._space.outlines import Mosaic
+from svgenes._space.pooling import Pools
+from svgenes._types import BoolArray, FloatArray, IntArray
 
 #: Beyond this, spots are about the size of pixels, and are averaged into an image.
 MOST_CIRCLES = 50_000
@@ -31,6 +34,7 @@ class Tissue:
     coords: FloatArray
     diameter: float
     image: Image | None
+    unit: str
 
     @classmethod
     def of(cls, layout: Spots, part: SectionRows, *, image: bool | str, size: float) -> "Tissue":
@@ -42,7 +46,7 @@ class Tissue:
         stated, spacing = read_spot_diameter(layout, library, rows), _spacing(coords)
         # Over an image the true size leaves the tissue visible; without one, gaps would only wash the colours out.
         diameter = stated if stated and picture is not None else max(stated or 0, spacing)
-        return cls(library, rows, coords, size * diameter, picture)
+        return cls(library, rows, coords, size * diameter, picture, layout.unit)
 
     @cached_property
     def bounds(self) -> tuple[FloatArray, FloatArray]:
@@ -69,6 +73,31 @@ class Tissue:
         ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
         ax.set_axis_off()
         return artist
+
+    def add_scale_bar(self, ax: Axes) -> None:
+        """A bar of a round length, up to a third of the tissue's width, below the panel."""
+        most = (self.bounds[1][0] - self.bounds[0][0]) / 3
+        power = 10 ** np.floor(np.log10(most))
+        length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
+        label = f"{length / 1000:,g} mm" if self.unit == "µm" and length >= 1000 else f"{length:,.10g} {self.unit}"
+        place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes, "pad": 0, "sep": 3}
+        bar = AnchoredSizeBar(ax.transData, length, label, frameon=False, fontproperties={"size": "x-small"}, **place)
+        bar.size_bar.get_children()[0].set_linewidth(2)
+        ax.add_artist(bar)
+
+    @cached_property
+    def _mosaic(self) -> tuple[Pools, Mosaic]:
+        pools = Pools.of(self.coords)
+        return pools, Mosaic.of(pools.centres(self.coords))
+
+    def outline(self, ax: Axes, inside: BoolArray, colour: str) -> None:
+        """Draw a line around the rows of the table that are ``inside``."""
+        pools, mosaic = self._mosaic
+        segments = mosaic.outline(pools.sums(inside[self.rows]) > pools.sizes / 2)
+        width = 1.0 if len(self.rows) < 10_000 else 0.6
+        ax.add_collection(
+            LineCollection(list(segments), colors=colour, linewidths=width, capstyle="round"), autolim=False
+        )
 
     def _circles(
         self, ax: Axes, values: FloatArray, cmap: Colormap, norm: Normalize, are_labels: bool
@@ -104,23 +133,19 @@ class Tissue:
         self, ax: Axes, values: FloatArray, cmap: Colormap, norm: Normalize, are_labels: bool
     ) -> ScalarMappable:
         pixel, (height, width), side = self._grid
-        if not (known := ~np.isnan(values)).all():
-            pixel, values = pixel[known], values[known]
+        known = ~np.isnan(values)
         raster = np.full(height * width, np.nan)
         if are_labels:
-            raster[pixel] = values
+            raster[pixel[known]] = values[known]
         else:
-            n_spots = np.bincount(pixel, minlength=len(raster))
-            np.divide(np.bincount(pixel, values, len(raster)), n_spots, out=raster, where=n_spots > 0)
+            n_spots = np.bincount(pixel[known], minlength=len(raster))
+            np.divide(np.bincount(pixel[known], values[known], len(raster)), n_spots, out=raster, where=n_spots > 0)
         left, top = self.bounds[0]
-        return ax.imshow(
-            raster.reshape(height, width).astype(np.float32),
-            extent=(left, left + width * side, top + height * side, top),
-            origin="upper",
-            cmap=cmap.with_extremes(bad="none"),
-            norm=norm,
-            interpolation="nearest",
-        )
+        extent = (left, left + width * side, top + height * side, top)
+        # Pixels without a value differ from those without a spot, so that the tissue stays visible.
+        opacity = np.bincount(pixel, minlength=len(raster)).reshape(height, width).clip(max=1).astype(np.float32)
+        pixels = raster.reshape(height, width).astype(np.float32)
+        return ax.imshow(pixels, cmap, norm, alpha=opacity, extent=extent, origin="upper", interpolation="nearest")
 
 
 def _spacing(coords: FloatArray) -> float:
