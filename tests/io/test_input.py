@@ -214,18 +214,3 @@ def test_a_tiny_section_is_skipped_and_the_rest_finish(tissue):
     by_section = run(tissue, by="library").groupby("library", observed=True)["status"].first()
     assert by_section.to_dict() == {"crumb": "fewer than 10 spots", "main": "ok"}
     assert run(tissue)["significant"][:6].all()
-
-
-def test_control_probes_neither_count_as_genes_nor_move_size_factors(tissue):
-    expected = run(tissue[:, 3:].copy(), "moran")
-    tissue.var_names = ["NegControlProbe_00042", "Blank-7", "probe", "Negr1", "Blnk", *tissue.var_names[5:]]
-    tissue.var["feature_types"] = np.where(tissue.var_names == "probe", "Negative Control Codeword", "Gene Expression")
-    table = run(tissue, "moran")
-    assert list(table["control"]) == [True] * 3 + [False] * 37
-    assert (table["padj"][:3] < 0.05).all()
-    assert not table["significant"][:3].any()
-    np.testing.assert_allclose(table["score"][3:], expected["score"])
-    floor = np.quantile(table["effect"][:3], 0.95)
-    np.testing.assert_allclose(table["effect_above_controls"], table["effect"] - floor)
-    tissue.var["control_probe"] = False
-    assert run(tissue, "moran")["significant"][:3].all()

@@ -80,25 +80,11 @@ def assert_calls_are_right(adata):
     assert called[5:].sum() <= 3
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "orig.ident",
-        "list_ID",
-        "sample_id",
-        "imageid",
-        "ImageNumber",
-        "donor_id",
-        "batch",
-        "Sample.Name",
-        "brain_section_label",
-        "patientID",
-        "slide_ID_numeric",
-        "Mouse",
-        "capture_area",
-        "SampleName",
-    ],
-)
+TELLING_NAMES = ["orig.ident", "list_ID", "sample_id", "imageid", "ImageNumber", "donor_id", "batch", "Sample.Name"]
+TELLING_NAMES += ["brain_section_label", "patientID", "slide_ID_numeric", "Mouse", "capture_area", "SampleName"]
+
+
+@pytest.mark.parametrize("name", TELLING_NAMES)
 def test_a_telling_name_is_enough(name):
     rng = np.random.default_rng(0)
     labels = rng.integers(3, size=600)
@@ -112,7 +98,7 @@ def test_samples_in_one_frame_are_not_pooled(name, seed):
     coords, samples = stacked([square(rng), square(rng) + [0.5, 0]])
     adata = with_levels(coords, samples, rng)
     adata.obs[name] = samples
-    assert_calls_are_right(adata)
+    assert_calls_are_right(adata[rng.permutation(adata.n_obs)].copy())
 
 
 @given(seeds, st.integers(2, 6), st.sampled_from(["lattice", "shifted lattice", "cells"]))
@@ -139,6 +125,21 @@ def test_the_names_of_joined_spots_show_the_samples(separator):
         del joined.obs["what"]
         with pytest.raises(ValueError, match="samples were joined.*library_key"):
             spots_of(joined)
+
+
+@pytest.mark.parametrize(("name", "labels"), [("sample_type", ["u", "v"]), ("treated", [False, True])])
+def test_samples_under_a_name_that_could_describe_cells_are_asked_about(name, labels):
+    coords, samples = stacked([lattice(), lattice() + 0.002])
+    with pytest.raises(ValueError, match=f"library_key={name!r}"):
+        spots_of(table(coords, **{name: np.take(labels, samples)}))
+
+
+def test_one_donors_unlabelled_sections_are_not_pooled_unless_they_lie_apart():
+    row, column = np.tile(np.divmod(np.arange(576), 24), 4)
+    coords, sections = stacked([lattice() + 0.002 * number for number in range(4)])
+    with pytest.raises(ValueError, match="Array positions repeat"):
+        spots_of(table(coords, donor=sections // 2, array_row=row, array_col=column))
+    assert_sections(table(coords + 1.3 * sections[:, None], array_row=row, array_col=column), sections)
 
 
 def test_runs_of_rows_with_no_other_evidence_are_ambiguous():
@@ -257,6 +258,12 @@ def test_fields_of_view_are_one_slide(where, name, margin):
     assert_sections(adata, 0)
     np.testing.assert_array_equal(spots_of(adata).coords, on_slide)
     np.testing.assert_array_equal(spots_of(adata, library_key=name).coords, adata.obsm["spatial"])
+
+
+def test_two_pieces_may_number_their_fields_alike():
+    rng = np.random.default_rng(0)
+    coords, pieces = stacked([disc(rng, 1500), disc(rng, 1500)])
+    assert_sections(table(coords + 2.5 * pieces[:, None], fov=np.floor(2 * coords).astype(int) @ [1, 4]), pieces)
 
 
 def test_fields_of_two_slides_and_fields_with_no_common_frame():

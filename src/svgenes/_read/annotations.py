@@ -44,9 +44,17 @@ class Labels:
         by_label = np.split(rows[np.argsort(codes, kind="stable")], ends[:-1])
         return {name: found for name, found in zip(self.names, by_label[1:]) if len(found)}
 
+    def count_in(self, rows: IntArray) -> int:
+        """How many different labels these distinct rows have."""
+        if len(rows) == len(self.codes):
+            return len(self.names)
+        return int(np.count_nonzero(np.bincount(self.codes.take(rows) + 1)[1:]))
+
     def without_unused(self) -> "Labels":
         """The same labels, with no name that no spot has."""
         used = np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:] > 0
+        if used.all():
+            return self
         renumbered = np.r_[np.cumsum(used) - 1, -1].astype(np.int32)
         return Labels(renumbered[self.codes], tuple(compress(self.names, used)), self.key)
 
@@ -108,7 +116,7 @@ def read_labels(table: AnnData, name: str, argument: str) -> Labels:
     names = tuple(map(str, labels.categories))
     # Labels that read the same, such as 1 and "1", are one.
     first = {text: code for code, text in reversed(list(enumerate(names))) if text.strip() not in _MISSING}
-    codes = np.array([*(first.get(text, -1) for text in names), -1], np.int32)[labels.codes]
+    codes = np.array([*(first.get(text, -1) for text in names), -1], np.int32).take(labels.codes)
     if not (found := Labels(codes, names, name).without_unused()).names:
         raise ValueError(f"{argument}={name!r} labels no spot.")
     return found

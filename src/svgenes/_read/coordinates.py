@@ -141,7 +141,8 @@ def _are_local(table: AnnData, coords: FloatArray, on_slide: FloatArray, library
 
 
 def _of_elements(sdata: Data, table: AnnData, coordinate_system: str | None, wanted: BoolArray) -> Positions:
-    platform = platform_of(table)
+    reader = str(sdata.attrs.get("spatialdata_io_reader"))
+    platform = platform_of(table) or ("Xenium" if reader == "xenium" else None)
     key = {"Xenium": "spatial", "MERSCOPE": "spatial", "CosMx": "global"}.get(str(platform))
     # These readers keep the vendor's centroids in the table: complete, in a known unit, and with no raster to read.
     stated = _checked(_entry(table, key), f"obsm[{key!r}]", wanted) if key in table.obsm else None
@@ -170,6 +171,6 @@ def _of_elements(sdata: Data, table: AnnData, coordinate_system: str | None, wan
                 "Leave them out with mask_obs."
             )
     is_flat = not np.nanmax(coords[:, 2], initial=-np.inf) > np.nanmin(coords[:, 2], initial=np.inf)
-    is_visium = str(sdata.attrs.get("spatialdata_io_reader")).startswith("visium") and coordinate_system is None
+    is_visium = reader.startswith("visium") and coordinate_system is None
     unit = "pixels" if is_visium else UNKNOWN_UNIT
     return Positions(np.ascontiguousarray(coords[:, : 2 if is_flat else 3]), "system", unit)

@@ -38,10 +38,9 @@ def without_position(coords: FloatArray) -> BoolArray:
     """The spots whose position is missing, or is a placeholder such as (0, 0) or -999999."""
     x, y = coords[:, 0], coords[:, 1]
     unplaced = np.zeros(len(coords), bool) if np.isfinite(coords).all() else ~np.isfinite(coords).all(axis=1)
-    rows = np.flatnonzero(~unplaced)
-    if len(rows) < 30:
+    sample = sampled(len(coords), 2000)
+    if len(sample := sample[~unplaced[sample]]) < 30:
         return unplaced
-    sample = rows[sampled(len(rows), 2000)]
     for axis in (x, y):
         unplaced |= _far_out(axis, axis[sample], unplaced)
     values, counts = np.unique(x[(x == y) & ~unplaced], return_counts=True)

@@ -25,10 +25,12 @@ def declared_columns(table: AnnData) -> list[str]:
     """The region column, and the columns whose values are libraries of ``uns["spatial"]``."""
     declared = [key] if (key := region_key_of(table)) else []
     if len(libraries := set(image_libraries(table))) > 1:
-        sample = sampled(table.n_obs, 200)
+        sample, are_numbered = sampled(table.n_obs, 200), all(map(str.isdigit, libraries))
         for name in table.obs.columns:
             # Libraries may be numbered, and then so many clusters or counts would match them.
-            if not isinstance(name, str) or name in declared or kind_of(name) in {"anatomy", "cluster", "other"}:
+            if are_numbered and kind_of(name) in {"anatomy", "cluster", "category", "other"}:
+                continue
+            if not isinstance(name, str) or name in declared:
                 continue
             values = column(table, name, "library_key")
             if not pd.api.types.is_float_dtype(values) and all(

@@ -18,9 +18,12 @@ from svgenes._types import FloatArray, IntArray
 
 #: The column that receives sections which no single column held.
 SECTION_KEY = "svg_section"
+#: Stands for separate pieces among the names of columns.
+_PIECES = ""
 _HOW_TO_SETTLE = "Name the column of sections with library_key, or pass library_key=False if this is one section."
 #: A column that leaves more of the spots without a section is not trusted.
 _MOST_UNLABELLED = 0.02
+_SEPARATORS = str.maketrans("_:#. ", "-----")
 
 
 def find_sections(
@@ -33,8 +36,9 @@ def find_sections(
     search = _Search(table, coords, rows, other_uses)
     search.follow_names()
     search.follow_positions()
-    search.refuse_doubts()
     search.part_pieces()
+    search.part_fields()
+    search.refuse_doubts()
     return search.sections, search.notes()
 
 
@@ -60,7 +64,7 @@ class _Search:
         found = {name: self._splitting(name) for name in dict.fromkeys([*self.declared, *named])}
         columns = {name: labels for name, labels in found.items() if labels is not None}
         for name, labels in list(columns.items()):
-            codes = labels.codes[self.rows]
+            codes = labels.codes.take(self.rows)
             if (n_missing := (codes < 0).sum()) > _MOST_UNLABELLED * len(codes):
                 self.doubts[name] = f"has the name of a column of sections, but {n_missing:,} spots have no value in it"
                 del columns[name]
@@ -81,22 +85,24 @@ class _Search:
             # The table's own declaration outranks a column that only has a telling name.
             if declared and self.sections is not None and not self._refines(labels, self.sections):
                 continue
-            if name in usual or (name not in trusted and not self.largest.is_mingled(labels.codes)):
+            is_plausible = not _is_flag(labels) and labels.count_in(self.rows) <= max(2, len(self.rows) / 10)
+            if name in usual or (name not in trusted and is_plausible and not self.largest.is_mingled(labels.codes)):
                 self._divide(labels)
 
     def follow_positions(self) -> None:
         """Use any other column whose labels lie over each other as sections do, or lie apart."""
-        names = [name for name, kind in self.kinds.items() if kind in {"field", "unknown"}]
+        names = [name for name, kind in self.kinds.items() if kind in {"category", "unknown"}]
         counts = {name: self.largest.count_labels(name) for name in names if name not in self.other_uses}
         # Coarse columns go first: clusters that are numbered section by section also look like sections.
         for name in sorted((name for name in counts if counts[name] > 1), key=counts.__getitem__):
             if self.largest.count_labels(name) < 2 or (labels := self._splitting(name)) is None:
                 continue
-            section, codes = self.largest, labels.codes[self.largest.rows] + 1
-            if self.kinds[name] == "field":
-                verdict: bool | None = are_heaped(section.coords, codes)
-            elif describe_tissue(labels.names):
-                verdict = False
+            section, codes = self.largest, labels.codes.take(self.largest.rows) + 1
+            if describe_tissue(labels.names):
+                verdict: bool | None = False
+            elif self.kinds[name] == "category" or _is_flag(labels):
+                # Such columns nearly always describe cells, so no sign is enough to be sure.
+                verdict = None if section.are_blocks(codes) and section.are_overlaid(codes) else False
             elif not _may_be_anatomy(labels.key, labels.names) and section.clumps.separate(codes):
                 verdict = not self._is_selection(section.rows, codes)
             else:
@@ -109,15 +115,15 @@ class _Search:
     def refuse_doubts(self) -> None:
         """Raise where there are signs of sections that the columns do not account for."""
         for name, reason in self.doubts.items():
-            labels = read_labels(self.table, name, "library_key")
-            if self.sections is None or not self._refines(self.sections, labels):
+            labels = self._splitting(name)
+            if labels is not None and (self.sections is None or not self._refines(self.sections, labels)):
                 raise ValueError(
                     f"obs[{name!r}] {reason}. Pass library_key={name!r} to test its labelled spots section by section, "
                     "or library_key=False if this is one section."
                 )
-        if self.sections is not None:
+        if any(name in self.declared or is_usual_for_sections(name) for name in self.sources):
             return
-        libraries = image_libraries(self.table)
+        libraries = image_libraries(self.table) if self.sections is None else []
         if len(libraries) > 1 and not self.declared and not {"sample", "slide"} & set(self.kinds.values()):
             raise ValueError(
                 f"uns['spatial'] has {len(libraries)} libraries but no obs column matches. {_HOW_TO_SETTLE}"
@@ -150,31 +156,40 @@ class _Search:
             else:
                 numbers[rows] = pieces.codes
         if numbers.max() >= 0:
-            self._divide(Labels(numbers, tuple(f"piece {n + 1}" for n in range(numbers.max() + 1)), SECTION_KEY))
+            self._divide(Labels(numbers, tuple(f"piece {n + 1}" for n in range(numbers.max() + 1)), _PIECES))
+
+    def part_fields(self) -> None:
+        """Take fields of view as sections where each has its own origin, and nothing says how they fit together."""
+        for name in (name for name, kind in self.kinds.items() if kind == "field" and name not in self.other_uses):
+            if self.largest.count_labels(name) > 1:
+                rows = self.largest.rows[sampled(len(self.largest.rows), 2**14)]
+                codes = pd.factorize(column(self.table, name, name).array.take(rows))[0] + 1
+                if are_heaped(self.coords.take(rows, axis=0), codes) and (labels := self._splitting(name)):
+                    self._divide(labels)
 
     def notes(self) -> list[str]:
         """What was found, for users."""
         fields = [name for name in self.declared if self.kinds[name] == "field" and name not in self.sources]
         notes = [f"the fields of view in obs[{name!r}] are joined" for name in fields[:1]]
         if self.sections is not None:
-            n_sections = np.count_nonzero(np.bincount(self.sections.codes[self.rows] + 1)[1:])
-            drawn = self.sources[-1] == SECTION_KEY and SECTION_KEY not in self.table.obs.columns
-            origins = [f"obs[{name!r}]" for name in self.sources[: -1 if drawn else None]]
-            notes.append(f"{n_sections} sections, from {' and '.join(origins + ['separate pieces of tissue'] * drawn)}")
+            n_sections = self.sections.count_in(self.rows)
+            origins = ["separate pieces of tissue" if name == _PIECES else f"obs[{name!r}]" for name in self.sources]
+            notes.append(f"{n_sections} sections, from {' and '.join(origins)}")
         return notes + self.remarks[:1]
 
     def _splitting(self, name: str) -> Labels | None:
         """A column's labels, if it has several among the rows, and they are not the names of single spots."""
         try:
             labels = read_labels(self.table, name, "library_key")
-        except (ValueError, TypeError):
-            if kind_of(name) != "sample" or column(self.table, name, name).nunique() > len(self.rows) / LEAST_SPOTS:
-                return None
+        except TypeError:
+            return None
+        except ValueError:
             # Serial sections are often labelled by their depth, such as a distance from bregma.
             codes, depths = pd.factorize(column(self.table, name, name), sort=True)
+            if depths.dtype.kind != "f" or len(depths) > len(self.rows) / LEAST_SPOTS:
+                return None
             labels = Labels(codes, tuple(map(str, depths)), name)
-        n_labels = np.count_nonzero(np.bincount(labels.codes[self.rows] + 1)[1:])
-        return labels if 1 < n_labels <= max(2, len(self.rows) / 2) else None
+        return labels if 1 < labels.count_in(self.rows) <= max(2, len(self.rows) / 2) else None
 
     def _refines(self, fine: Labels, coarse: Labels) -> bool:
         """Whether spots that share a ``fine`` label always share the ``coarse`` one, as sections within a batch do."""
@@ -182,10 +197,11 @@ class _Search:
         return _determines(fine.codes[rows], coarse.codes[rows])
 
     def _divide(self, labels: Labels) -> None:
-        if self.sections is not None and self._refines(self.sections, labels) and labels.key != SECTION_KEY:
+        if self.sections is not None and self._refines(self.sections, labels) and labels.key != _PIECES:
             return
         if self.sections is None or ((labels.codes[self.rows] >= 0).all() and self._refines(labels, self.sections)):
-            self.sections, self.sources = labels, [labels.key]
+            self.sections = replace(labels, key=SECTION_KEY) if labels.key == _PIECES else labels
+            self.sources = [labels.key]
         else:
             self.sections = replace(self.sections.crossed(labels), key=SECTION_KEY)
             self.sources.append(labels.key)
@@ -222,7 +238,7 @@ class _Section:
 
     def __init__(self, table: AnnData, coords: FloatArray, rows: IntArray) -> None:
         self.table, self.rows, self._all_coords = table, rows, coords
-        self.sample = sampled(len(rows), 1000)
+        self.sample = sampled(len(rows), 500)
 
     @cached_property
     def coords(self) -> FloatArray:
@@ -242,9 +258,9 @@ class _Section:
         return [str(name) for name in self.table.obs_names[self.rows[self.sample]].tolist()]
 
     def count_labels(self, name: str) -> int:
-        """How many labels a column has in the sample; 0 for flags, measurements, names of spots and partial labels."""
+        """How many labels a column has in the sample; 0 for measurements, names of spots and partial labels."""
         values = column(self.table, name, name)
-        if len(self.rows) < 2 * LEAST_SPOTS or values.dtype.kind in "bfc":
+        if len(self.rows) < 2 * LEAST_SPOTS or values.dtype.kind == "c":
             return 0
         try:
             codes, names = pd.factorize(values.array.take(self.rows[self.sample]))
@@ -256,7 +272,7 @@ class _Section:
     def is_mingled(self, all_codes: IntArray) -> bool:
         """Whether these labels, given for the whole table, are mixed within one layer of spots, as cell types are."""
         codes = all_codes[self.rows] + 1
-        if len(self.rows) < 2 * LEAST_SPOTS or codes.min() == codes.max() or self._are_blocks(codes):
+        if len(self.rows) < 2 * LEAST_SPOTS or codes.min() == codes.max() or self.are_blocks(codes):
             return False
         return self.pairs.is_one_layer and not self.pairs.straddle(codes) and overlap(self.coords, codes)
 
@@ -266,13 +282,16 @@ class _Section:
             return overlap(self.coords[self.pairs.window], codes[self.pairs.window])
         if self._names_follow(codes):
             return overlap(self.coords, codes)
-        if not self._are_blocks(codes) or self.pairs.is_one_layer or not overlap(self.coords, codes):
+        if self.pairs.is_one_layer:
             return False
-        if not self.table.obs_names[self.rows].is_unique:
-            return True
-        numbers = [int(found[-1]) if (found := re.findall(r"\d+", name)) else 0 for name in self.names]
-        if any(later <= earlier for earlier, later in zip(numbers, numbers[1:])):
-            return False  # The rows were sorted by this column, and not joined by it.
+        if self.are_blocks(codes) and not self.table.obs_names[self.rows].is_unique:
+            return overlap(self.coords, codes)
+        # Numbered names keep the order in which rows were joined, however they were sorted or shuffled since.
+        numbers = [int(found[-1]) if (found := re.findall(r"\d{1,18}", name)) else 0 for name in self.names]
+        if len(set(numbers)) < len(numbers) or not self.are_blocks(codes, np.argsort(numbers)):
+            return False
+        if not overlap(self.coords, codes):
+            return False
         return (share_between(self.coords, codes) > 0.05 and are_even(self.coords, codes)) or None
 
     def reuses_array(self) -> bool:
@@ -288,7 +307,7 @@ class _Section:
         for part in (self._name_parts[0], self._name_parts[-1]):
             codes, affixes = pd.factorize(part)
             if 1 < len(affixes) <= len(codes) / LEAST_SPOTS and (np.diff(codes) >= 0).all():
-                sample = self.sample[:: self._name_step]
+                sample = self.sample
                 if describe_tissue(affixes) or self.pairs.is_one_layer or not overlap(self.coords[sample], codes):
                     continue
                 # A column that matches the runs has been judged already.
@@ -297,28 +316,28 @@ class _Section:
                 return not any(np.array_equal(codes, other) for other in others)
         return False
 
-    def _are_blocks(self, codes: IntArray) -> bool:
-        """Whether each label is one run of rows."""
-        return bool((np.diff(pd.factorize(codes[self.sample])[0]) >= 0).all())
-
-    @property
-    def _name_step(self) -> int:
-        return max(1, len(self.sample) // 300)
+    def are_blocks(self, codes: IntArray, order: IntArray | slice = slice(None)) -> bool:
+        """Whether each label is one run of the sampled rows, in this order."""
+        return bool((np.diff(pd.factorize(codes[self.sample][order])[0]) >= 0).all())
 
     @cached_property
     def _name_parts(self) -> Mapping[int, np.ndarray]:
-        """Of some sampled names, the first and the last few parts between separators."""
-        parts = [re.split(r"[-_:#. ]", name) for name in self.names[:: self._name_step]]
+        """Of the sampled names, the first and the last few parts between separators."""
+        parts = [name.translate(_SEPARATORS).split("-") for name in self.names]
         n_parts = min(3, min(map(len, parts)))
         return {place: np.array([each[place] for each in parts], object) for place in range(-n_parts, n_parts)}
 
     def _names_follow(self, codes: IntArray) -> bool:
         """Whether each label has its own prefix or suffix in the spots' names."""
-        codes = codes[self.sample[:: self._name_step]]
+        codes = codes[self.sample]
         parts = [pd.factorize(part)[0] for part in self._name_parts.values()]
         constant = [part for part in parts if _determines(codes, part)]
         n_labels = len(set(codes.tolist()))
         return 1 < n_labels <= len(codes) / 3 and len(set(zip(*constant))) == n_labels
+
+
+def _is_flag(labels: Labels) -> bool:
+    return set(labels.names) == {"True", "False"}
 
 
 def _may_be_anatomy(name: str, labels: Iterable[object]) -> bool:

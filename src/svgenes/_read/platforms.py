@@ -17,9 +17,9 @@ UNITS: dict[Platform | None, str] = {"Xenium": "µm", "MERSCOPE": "µm", "CosMx"
 def platform_of(table: AnnData) -> Platform | None:
     """The platform, from columns and entries that only its readers write."""
     columns, entries = set(table.obs.columns), set(table.obsm)
-    if "cell_area" in columns and columns & {"nucleus_area", "control_probe_counts"}:
+    if "cell_area" in columns and columns & {"nucleus_area", "control_probe_counts", "transcript_counts"}:
         return "Xenium"
-    if "volume" in columns and (entries & {"blank", "blank_genes"} or {"min_x", "max_x"} <= columns):
+    if entries & {"blank", "blank_genes"} or {"volume", "min_x", "max_x"} <= columns:
         return "MERSCOPE"
     if {"fov", "cell_ID"} <= columns and (entries & {"global", "spatial_fov"} or "CenterX_global_px" in columns):
         return "CosMx"

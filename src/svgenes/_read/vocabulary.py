@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-Kind = Literal["sample", "slide", "field", "anatomy", "cluster", "other", "unknown"]
+Kind = Literal["sample", "slide", "field", "anatomy", "cluster", "category", "other", "unknown"]
 
 _FILLERS = {"id", "ids", "name", "names", "label", "labels", "number", "num", "no", "nr", "key", "index", "idx", "uuid"}
 _FILLERS |= {"numeric", "code", "s"}
@@ -18,9 +18,12 @@ _ANATOMY = {"celltype", "celltypes", "cellclass", "subclass", "phenotype", "line
 _ANATOMY |= {"layers", "niche", "follicle", "annotation", "annotations", "anno", "annot", "zone", "compartment"}
 _ANATOMY |= {"structure", "islet", "glomerulus", "groundtruth", "neighborhood", "neighbourhood", "ct"}
 _CLUSTERS = {"cluster", "clusters", "clustering", "leiden", "louvain", "kmeans", "mclust", "snn", "graphclust"}
-_OTHERS = {"type", "subtype", "class", "state", "phase", "z", "plane", "zplane", "zslice", "zindex", "qc", "quality"}
+#: These may describe cells, or whole samples.
+_CATEGORIES = {"type", "subtype", "class", "state", "phase"}
+_OTHERS = {"z", "plane", "zplane", "zslice", "zindex", "qc", "quality"}
 _OTHERS |= {"flag", "pass", "valid", "keep", "filter", "outlier", "doublet", "n", "count", "counts", "total", "area"}
 _OTHERS |= {"volume", "row", "col", "x", "y", "predicted", "segmentation", "split", "fold", "level", "stack"}
+_OTHERS |= {"pct", "percent", "fraction", "score"}
 
 
 def words(name: object) -> list[str]:
@@ -38,12 +41,16 @@ def kind_of(name: object) -> Kind:
     telling = [word for word in words(name) if word not in _FILLERS]
     terms = {*telling, *map("".join, zip(telling, telling[1:]))}
     endings = {"".join(telling[-length:]).removesuffix(end) for length in (1, 2, 3) for end in ("", "id", "name", "s")}
+    if str(name).startswith("svg_in_"):  # Polygons of an earlier call.
+        return "other"
     if terms & _ANATOMY:
         return "anatomy"
     if terms & _CLUSTERS:
         return "cluster"
     if terms & _OTHERS and "capturearea" not in terms:
         return "other"
+    if terms & _CATEGORIES:
+        return "category"
     if endings & _FIELDS:
         return "field"
     return "sample" if endings & _SAMPLES else "slide" if endings & _SLIDES else "unknown"

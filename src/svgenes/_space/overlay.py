@@ -30,10 +30,10 @@ def overlap(coords: FloatArray, labels: IntArray) -> bool:
 def share_between(coords: FloatArray, labels: IntArray) -> float:
     """The share of the positions' variance that lies between labels: 0 if they all have one centre."""
     rows = sampled(len(coords), _SAMPLE)
-    centred, labels = coords[rows] - coords[rows].mean(axis=0), labels[rows]
+    centred, labels = [axis - axis.mean() for axis in coords.take(rows, axis=0).T], labels[rows]
     sizes = np.maximum(np.bincount(labels), 1)
-    between = sum((np.bincount(labels, axis) ** 2 / sizes).sum() for axis in centred.T)
-    return float(between / ((centred**2).sum() or 1))
+    between = sum((np.bincount(labels, axis) ** 2 / sizes).sum() for axis in centred)
+    return float(between / (sum(axis @ axis for axis in centred) or 1))
 
 
 def are_heaped(coords: FloatArray, labels: IntArray) -> bool:
@@ -59,12 +59,14 @@ class ClosePairs:
     """
 
     def __init__(self, coords: FloatArray) -> None:
-        window = np.arange(len(coords))
-        if len(coords) > _WINDOW:
-            points = coords[sampled(len(coords), 500), :2]
-            x, y = points[np.abs(points - np.median(points, axis=0)).max(axis=1).argmin()]
-            away = np.maximum(np.abs(coords[:, 0] - x), np.abs(coords[:, 1] - y))
-            window = np.flatnonzero(away <= np.partition(away, _WINDOW)[_WINDOW])
+        if len(coords) <= _WINDOW:
+            window = np.arange(len(coords))
+        else:
+            x, y = coords.take(sampled(len(coords), max(1000, len(coords) // 50)), axis=0).T[:2]
+            middle = np.argmin(np.abs(x - np.median(x)) + np.abs(y - np.median(y)))
+            reach = np.quantile(np.maximum(np.abs(x - x[middle]), np.abs(y - y[middle])), _WINDOW / len(coords))
+            window = np.flatnonzero(np.abs(coords[:, 0] - x[middle]) <= reach)
+            window = window[np.abs(coords[window, 1] - y[middle]) <= reach]
         points = coords[window]
         distances, found = KDTree(points, balanced_tree=False).query(points, _NEIGHBORS + 1)
         # A spot's twin at the same position may be listed before the spot itself.

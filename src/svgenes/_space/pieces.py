@@ -110,16 +110,19 @@ class Clumps:
         stands_alone = (sizes > 0.1 * sizes[largest]) | (shapely.distance(hulls, hulls[largest]) > widths[largest])
         if (is_compact & stands_alone).sum() < 2 or sizes[is_compact].sum() < 0.7 * sizes.sum():
             return None
-        tree = shapely.STRtree(hulls)
-        (_, nearest), away = tree.query_nearest(
-            shapely.points(self.points[~inside]), return_distance=True, all_matches=False
+        pairs, gaps = shapely.STRtree(hulls).query_nearest(
+            hulls, return_distance=True, exclusive=True, all_matches=False
         )
-        if (away > _LEAST_GAP * widths[nearest]).sum() > 0.02 * len(self.points):
-            return None  # Sparse tissue lies between the dense parts.
+        both = shapely.convex_hull(shapely.geometrycollections(hulls[pairs.T]))
+        tissue = shapely.union_all(shapely.buffer(hulls, self.side / 2))
+        strays = self.points[~inside][~shapely.contains_xy(tissue, self.points[~inside])]
+        glass = shapely.union_all(both) - tissue
+        if_tissue = glass.area * sizes.sum() / filled.sum()
+        if len(strays) > 0.05 * len(self.points) or shapely.contains_xy(glass, strays).sum() > max(3, 0.03 * if_tissue):
+            return None  # Sparse tissue lies around or between the dense parts.
 
         codes = np.r_[of_square, -1][self._find(self._squares_of(self.coords))]
         codes[codes < 0] = labels[KDTree(self.points[inside]).query(self.coords[codes < 0, :2])[1]]
-        gaps = tree.query_nearest(hulls, return_distance=True, exclusive=True, all_matches=False)[1]
         squareness = areas / shapely.area(shapely.oriented_envelope(hulls))
         are_tiles = bool(np.median(squareness) > 0.86 and np.median(gaps / widths) < 1.2)
         centres = shapely.get_coordinates(shapely.centroid(hulls))
