@@ -39,6 +39,8 @@ def test_each_pattern_is_listed_once(adata, arguments):
 
 def test_only_significant_genes_that_are_biology_are_listed(adata):
     adata.var_names = ["NegControlProbe_1", *adata.var_names[1:]]
+    adata.X.data[(adata.X.indices == 0) & (adata.X.data < 7)] = 0
+    adata.X.data[adata.X.indices == 0] = adata.X.data[adata.X.indices == 0] > 0
     svg.tl.detect(adata)
     genes = adata.uns["svg"]["multiscale"]["genes"]
     genes["follows_tiles"] = PATTERN == 1
@@ -64,6 +66,12 @@ def test_patterns_within_a_group(adata, argument):
     assert patterns(adata, top) == [0, 1, 2, 3]
     assert set(top["group"]) == {"b"}
     assert svg.get.top(adata, 6)["group"].value_counts().tolist() == [3, 3]
+
+
+def test_features_are_listed_like_genes(adata):
+    sets = {f"set{gene}": list(adata.var_names[gene : gene + 3]) for gene in (0, 3, 6, 9, 40, 43, 46)}
+    svg.tl.detect(adata, features=sets)
+    assert {"set40", "set43", "set46"} < set(svg.get.top(adata, 4).index)
 
 
 def test_domains_take_turns(adata):

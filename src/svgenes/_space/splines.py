@@ -52,7 +52,7 @@ def tensor_spline_basis(points: FloatArray, n_per_axis: int) -> FloatArray:
     nodes, weights = np.polynomial.legendre.leggauss(3)
     nodes = (np.arange(n_intervals)[:, None] + (nodes + 1) / 2).ravel() / n_intervals
     weights = np.tile(weights, n_intervals) / (2 * n_intervals)
-    mass, stiffness = ((table.T * weights) @ table for table in _quadratic_splines(nodes, n_per_axis))
+    mass, stiffness = ((table.T * weights) @ table for table in quadratic_splines(nodes, n_per_axis))
     penalty: FloatArray = stiffness
     volume: FloatArray = mass
     for _ in range(n_axes - 1):
@@ -61,12 +61,12 @@ def tensor_spline_basis(points: FloatArray, n_per_axis: int) -> FloatArray:
 
     basis = np.ones((len(points), 1))
     for axis in points.T:
-        splines = _quadratic_splines(axis, n_per_axis)[0]
+        splines = quadratic_splines(axis, n_per_axis)[0]
         basis = (basis[:, :, None] * splines[:, None, :]).reshape(len(points), -1)
     return basis @ (directions[:, 1:] / np.sqrt(roughness[1:]))
 
 
-def _quadratic_splines(x: FloatArray, n_splines: int) -> tuple[FloatArray, FloatArray]:
+def quadratic_splines(x: FloatArray, n_splines: int) -> tuple[FloatArray, FloatArray]:
     """Values and derivatives of evenly spaced B-splines on [0, 1]."""
     offset = x[:, None] * (n_splines - 2) - np.arange(n_splines) + 0.5
     outer, inner = np.maximum(1.5 - np.abs(offset), 0), np.maximum(0.5 - np.abs(offset), 0)

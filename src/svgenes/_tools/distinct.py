@@ -27,6 +27,14 @@ def shared_variance(parts: Iterable[tuple[Section, Block]]) -> tuple[FloatArray,
     return (products + products.T) / 2, np.sqrt(squares)
 
 
+def curve_variance(curves: FloatArray, errors: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """The same for smoothed curves, from conditions x genes x bins. Smoothing leaves about a tenth of the noise."""
+    known = ~np.isnan(curves)
+    levels = np.nansum(curves, axis=2, keepdims=True) / np.maximum(known.sum(axis=2, keepdims=True), 1)
+    centred = np.hstack(list(np.where(known, curves - levels, 0)))
+    return centred @ centred.T, np.nansum(errors**2, axis=(0, 2)) / 10
+
+
 def distinct_first(covariance: FloatArray, error: FloatArray, n_genes: int, *, are_counts: bool) -> IntArray:
     """Of genes in order of rank, take the first, and then each time the strongest that is unlike all those taken."""
     variance = np.maximum(np.maximum(np.diag(covariance), error), np.finfo(float).tiny)

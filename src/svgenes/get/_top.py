@@ -6,20 +6,21 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from svgenes._call.reading import features_of, read_inputs
 from svgenes._checks import require_choice, require_number
 from svgenes._read.annotations import Labels
 from svgenes._read.container import table_of
 from svgenes._read.layout import Spots
 from svgenes._read.one_cell_type import read_spots
 from svgenes._read.selection import Data
-from svgenes._read.study import Inputs, Needs, read_study
+from svgenes._read.study import Inputs
 from svgenes._results.positions import ALL_GONE, positions_now
+from svgenes._results.profiles import profiles_of
 from svgenes._results.run import Run
 from svgenes._results.store import read_run
 from svgenes._runtime.messages import report
-from svgenes._runtime.threads import count_threads
 from svgenes._stats.blocks import with_values
-from svgenes._tools.distinct import distinct_first, shared_variance
+from svgenes._tools.distinct import curve_variance, distinct_first, shared_variance
 from svgenes._types import Block, IntArray
 from svgenes.get._results import results
 from svgenes.methods import Section
@@ -81,7 +82,7 @@ def shortlist(
     table_key: str | None = None,
     fill: bool = False,
 ) -> pd.DataFrame:
-    """The ``position``, ``group`` (or None) and ``rank`` of the chosen genes, in the order of choice.
+    """The chosen genes in order: ``position`` in the table, ``row`` in the run, ``group`` (or None) and ``rank``.
 
     With ``fill``, the best of the other tested genes follow when the significant ones run out.
     """
@@ -96,7 +97,10 @@ def shortlist(
     shares = _take_turns(list(significant.values()), n_genes)["group"].value_counts(dropna=False)
 
     # All markers of a domain have the one pattern, so there the ranking is the best list.
-    if len(shares) and shares.max() > 1 and run.info.question.key != "domain":
+    has_a_choice = len(shares) and shares.max() > 1 and run.info.question.key != "domain"
+    if has_a_choice and "profiles" in run.tables:
+        significant = {None: _distinct_profiles(run, significant[None], n_genes)}
+    elif has_a_choice:
         try:
             inputs = _read_as_run(data, run, table_key)
         except (KeyError, ValueError) as error:
@@ -107,12 +111,12 @@ def shortlist(
     if fill:
         others = _take_turns([rows[~rows["position"].isin(chosen["position"])] for rows in listable.values()], n_genes)
         chosen = pd.concat([chosen, others], ignore_index=True)[:n_genes]
-    return chosen[["position", "group", "rank"]]
+    return chosen[["position", "row", "group", "rank"]]
 
 
 def _by_group(run: Run, positions: IntArray, groups: Sequence[str] | None) -> list[tuple[str | None, pd.DataFrame]]:
     """The rows that each group may list, with their positions."""
-    genes = run.tables["genes"].assign(position=positions)
+    genes = run.tables["genes"].assign(position=positions, row=np.arange(len(positions)))
     if groups is None:
         if "groups" not in run.tables or "group" not in genes:
             return [(None, genes)]
@@ -124,14 +128,14 @@ def _by_group(run: Run, positions: IntArray, groups: Sequence[str] | None) -> li
     tables = {str(name): rows for name, rows in run.tables["groups"].groupby("group", observed=True)}
     for group in groups:
         require_choice("group", str(group), tables)
-    of_the_gene = {name: genes[name].to_numpy() for name in ("position", "follows_tiles") if name in genes}
+    of_the_gene = {name: genes[name].to_numpy() for name in ("position", "row", "follows_tiles") if name in genes}
     return [(str(group), tables[str(group)].assign(**of_the_gene)) for group in groups]
 
 
 def _listable(rows: pd.DataFrame, group: str | None) -> pd.DataFrame:
     barred = rows[rows.columns.intersection(["control", "follows_tiles"])].eq(True).any(axis=1).to_numpy()
     rows = rows[~barred & (rows["position"] >= 0) & rows["rank"].notna()]
-    return rows[["position", "rank", "significant"]].assign(group=group).sort_values("rank", ignore_index=True)
+    return rows[["position", "row", "rank", "significant"]].assign(group=group).sort_values("rank", ignore_index=True)
 
 
 def _take_turns(lists: Sequence[pd.DataFrame], n_genes: int) -> pd.DataFrame:
@@ -143,16 +147,20 @@ def _take_turns(lists: Sequence[pd.DataFrame], n_genes: int) -> pd.DataFrame:
 def _read_as_run(data: Data, run: Run, table_key: str | None) -> Inputs:
     """The run's values, in a piece for each section and group."""
     selection = replace(run.info.selection, table_key=table_key, mask_var=None, covariates=None, domain_key=None)
-    if not run.info.of_genes and selection.features is None:
-        raise ValueError("Its features were not given by name.")
-    spots = _by_main_type(read_spots(data, selection))
-    return read_study(spots, Needs(prefers_counts=True), seed=0, n_jobs=count_threads(None))
+    return read_inputs(_by_main_type(read_spots(data, replace(selection, features=features_of(run)))))
 
 
 def _by_main_type(spots: Spots) -> Spots:
     if spots.proportions is None:
         return spots
     return replace(spots, cell_types=None, mixtures=None, within=Labels(spots.proportions.argmax(axis=1), spots.groups))
+
+
+def _distinct_profiles(run: Run, rows: pd.DataFrame, n_genes: int) -> pd.DataFrame:
+    """Along an axis, a gene's pattern is its curve and not its map."""
+    profiles = profiles_of(run, rows["row"].to_numpy()[:_MOST_CANDIDATES])
+    taken = distinct_first(*curve_variance(profiles.fitted, profiles.errors), n_genes, are_counts=False)
+    return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])
 
 
 def _distinct(inputs: Inputs, group: str | None, rows: pd.DataFrame, n_genes: int) -> pd.DataFrame:
