@@ -131,7 +131,7 @@ def test_volcano_has_a_panel_per_group_and_a_floor_for_controls(tissue):
 
 
 def test_volcano_without_pvalues_shows_the_score(tissue):
-    svg.tl.detect(tissue, "sinfonia")
+    svg.tl.detect(tissue, "sinfonia", size_factors="published")
     ax = svg.pl.volcano(tissue, show=False)
     heights = np.concatenate([points.get_offsets()[:, 1] for points in ax.collections])
     assert (ax.get_xlabel(), ax.get_ylabel()[:9]) == ("Rank", "Moran's I")

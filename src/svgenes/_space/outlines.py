@@ -29,7 +29,7 @@ class Mosaic:
         centre = np.median(coords, axis=0)
         places = distinct_rows(coords - centre)[0]
         tree = KDTree(places, balanced_tree=False)
-        reach = np.quantile(tree.query(thinned(places, 2000), [min(7, len(places))])[0], 0.75) or 1.0
+        reach = np.quantile(tree.query(thinned(places, 2000), [min(7, len(places))])[0], 0.9) or 1.0
         # Points in the empty space around the spots close their tiles.
         filled = distinct_rows(np.rint(places / reach))[0]
         around = reach * distinct_rows((filled[:, None] + _AROUND).reshape(-1, 2))[0]

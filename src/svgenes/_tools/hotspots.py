@@ -18,6 +18,7 @@ _LEAST_REGION = 3
 _MOST_DOUBT = 4
 _SIDES = (1, -1)
 _ROUNDS = 3
+_ENCLOSED = 0.7
 _SHARPENING = 1.8
 _SCANNED_TREES = 6
 _SCANNED_FOLDS = (1.3, 2.5, 8)
@@ -79,8 +80,7 @@ def locate_gene(ground: Ground, values: FloatArray, *, alpha: float, min_fold: f
     mean = values.sum() / ground.exposure.sum()
     flat = (CountNoise.of if ground.is_counts else EvenNoise)(values, ground.exposure).around(mean)
     noise, typical, (fitted, *chances) = _fit(ground, flat, min_fold)
-    # An average of probabilities is less sure than it should be; benchmarks/locate.py checks this correction.
-    chances = [chance**_SHARPENING / (chance**_SHARPENING + np.abs(1 - chance) ** _SHARPENING) for chance in chances]
+    chances = [_settled(ground, chance) for chance in chances]
     surest = [_surest(chance, alpha) for chance in chances]
     if max(map(len, surest)) < _LEAST_REGION or not _is_patterned(ground, flat, mean, alpha):
         return Located(fitted, typical, calls, regions, doubt)
@@ -122,6 +122,16 @@ def _fit(ground: Ground, noise: Noise, min_fold: float) -> tuple[Noise, float, F
         quarter = len(fitted) // 4
         typical = noise.typical(np.sort(fitted)[quarter : len(fitted) - quarter].mean())
     return noise, typical, means_and_pieces(ground.trees)[0]
+
+
+def _settled(ground: Ground, chance: FloatArray) -> FloatArray:
+    """From the trees' average, each site's chance of lying in a region."""
+    # A region is a place: a cell of another type, which lacks the gene, is in it all the same.
+    around = ground.nearby @ chance
+    chance = np.where(around > _ENCLOSED, np.maximum(chance, around), chance).clip(0, 1)
+    # An average of probabilities is less sure than it should be; benchmarks/locate.py checks this correction.
+    odds = chance**_SHARPENING
+    return odds / (odds + (1 - chance) ** _SHARPENING)
 
 
 def _limits(noise: Noise, typical: float, fold: float) -> tuple[float, float]:

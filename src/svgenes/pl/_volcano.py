@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullFormatter
 
 from svgenes._checks import require_choice, require_number
 from svgenes._read.container import table_of
@@ -183,10 +183,15 @@ def _against_expression(ax: Axes, results: pd.DataFrame, effect: str) -> Any:
     if len(floors := _floors(by_mean)):
         ax.plot(by_mean["mean"][floors.index], floors, **_FLOOR)
     ax.set_xscale("log")
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    plain = FuncFormatter(lambda value, _: f"{value:,g}")
+    ax.xaxis.set(major_locator=LogLocator(numticks=5), major_formatter=plain, minor_formatter=NullFormatter())
     ax.set_xlabel("Mean expression in a spot")
     ax.set_ylabel(effect, **PLAIN)
+    # Most effects are small. On this scale they part from the controls and the genes that are not called.
+    ax.set_yscale("function", functions=(lambda y: np.sign(y) * np.sqrt(np.abs(y)), lambda y: y * np.abs(y)))
+    highest = 10 ** np.ceil(np.log10(results["effect"].abs().max() or 1))
+    ticks = highest * np.array([-1, -0.3, -0.1, -0.01, 0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.6, 1])
+    ax.yaxis.set(major_locator=FixedLocator(list(ticks)), major_formatter=plain)
     ax.margins(y=0.08)
     return "upper left"
 
