@@ -142,6 +142,13 @@ def test_one_donors_unlabelled_sections_are_not_pooled_unless_they_lie_apart():
     assert_sections(table(coords + 1.3 * sections[:, None], array_row=row, array_col=column), sections)
 
 
+def test_a_small_donors_sections_are_found_beside_a_large_donor():
+    coords, sections = stacked([lattice(40), lattice(), lattice() + 0.002])
+    adata = table(coords, donor=np.minimum(sections, 1), age=sections + 0.5, what=sections.astype(str))
+    assert_sections(adata, sections)
+    assert spots_of(adata).library_key == "what"
+
+
 def test_runs_of_rows_with_no_other_evidence_are_ambiguous():
     adata = table(square(np.random.default_rng(0)), what=np.repeat(["u", "v"], 300))
     with pytest.raises(ValueError, match=r"obs\['what'\] looks like samples.*library_key=False"):

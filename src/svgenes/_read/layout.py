@@ -174,7 +174,7 @@ def _with_sections(spots: Spots, wanted: BoolArray) -> Spots:
         return replace(spots, used=used, notes=(*spots.notes, *notes))
     spots = replace(spots, used=used, libraries=libraries, library_key=libraries.key, notes=(*spots.notes, *notes))
     return _keep_labelled(
-        replace(spots, drawn={"library_key": libraries} if is_drawn else {}), libraries.codes >= 0, "section"
+        replace(spots, drawn={"library_key": libraries} if is_drawn else {}), libraries.codes >= 0, "in no section"
     )
 
 
@@ -183,16 +183,14 @@ def _inferred_sections(spots: Spots, used: BoolArray) -> tuple[Labels | None, li
     selection = spots.selection
     keys = (selection.within, selection.domain_key, selection.cell_type_key, *selection.covariate_names)
     other_uses = [key for key in keys if isinstance(key, str)]
+    whole, rows = np.flatnonzero(spots.used), np.flatnonzero(used)
     try:
-        libraries, notes = find_sections(spots.table, spots.coords, np.flatnonzero(spots.used), other_uses)
+        return find_sections(spots.table, spots.coords, whole, rows, other_uses)
     except ValueError:
-        if used.sum() == spots.used.sum():
+        if len(rows) == len(whole):
             raise
-        # What is unclear about the whole table may be clear about the selected spots.
-        libraries, notes = find_sections(spots.table, spots.coords, np.flatnonzero(used), other_uses)
-    if libraries is not None and np.ptp(libraries.codes[used]) == 0:
-        return None, []
-    return libraries, notes
+    # What is unclear about the whole table may be clear about the selected spots.
+    return find_sections(spots.table, spots.coords, rows, rows, other_uses)
 
 
 def _with_groups(spots: Spots) -> Spots:
@@ -205,7 +203,7 @@ def _with_groups(spots: Spots) -> Spots:
         if argument == "cell_type_key" and not is_drawn and not (isinstance(key, str) and key in table.obs.columns):
             mixtures, groups = read_proportions(table, key)
             spots = _keep_labelled(
-                replace(spots, mixtures=mixtures, groups=groups), ~np.isnan(mixtures[:, 0]), "cell type"
+                replace(spots, mixtures=mixtures, groups=groups), ~np.isnan(mixtures[:, 0]), "with no cell type"
             )
             continue
         labels = unlabelled.labels(key, argument)
@@ -215,7 +213,9 @@ def _with_groups(spots: Spots) -> Spots:
         if argument == "cell_type_key":
             changes["untyped"] = spots.used & (labels.codes < 0)
         spots = _keep_labelled(
-            replace(spots, **changes), labels.codes >= 0, "polygon" if is_drawn else f"label in obs[{key!r}]"
+            replace(spots, **changes),
+            labels.codes >= 0,
+            "in no polygon" if is_drawn else f"with no label in obs[{key!r}]",
         )
     return spots
 
@@ -226,7 +226,7 @@ def _keep_labelled(spots: Spots, is_labelled: BoolArray, what: str) -> Spots:
         raise ValueError("None of the selected spots has a label.")
     if not (n_lost := int(spots.used.sum() - used.sum())):
         return spots
-    note = f"{_spots(n_lost)} with no {what} left out"
+    note = f"{_spots(n_lost)} {what} left out"
     return replace(spots, used=used, n_unlabelled=spots.n_unlabelled + n_lost, notes=(*spots.notes, note))
 
 

@@ -1,7 +1,7 @@
 """What the name of a column says about its content, however it is spelt."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 Kind = Literal["sample", "slide", "field", "anatomy", "cluster", "category", "other", "unknown"]
@@ -60,6 +60,12 @@ def describe_tissue(labels: Sequence[str]) -> bool:
     """Whether most labels read as cell types, layers, clusters or optical planes, whatever their column is called."""
     pattern = r"\b(cells?|z|plane|layer|domain|cluster|niche|neurons?|stroma)\b|(cyte|blast|phage|thelial)s?\b"
     return 2 * sum(bool(re.search(pattern, " ".join(words(label)))) for label in labels) >= len(labels)
+
+
+def may_be_anatomy(name: str, labels: Iterable[object]) -> bool:
+    """Whether a column of regions names parts of a tissue. Instruments number the regions that they image."""
+    is_numbered = (re.search(r"(?i)(^|region|roi|\br)[\W_]*\d+$", str(label)) for label in labels)
+    return "region" in words(name) and not all(is_numbered)
 
 
 def is_usual_for_sections(name: object) -> bool:
