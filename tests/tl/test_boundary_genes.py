@@ -78,7 +78,7 @@ def test_bad_input_is_refused(tissue):
         svg.tl.boundary_genes(tissue, "one")
     with pytest.raises(ValueError, match="width must be a number above 2"):
         svg.tl.boundary_genes(tissue, "domain", width=1)
-    tissue.X = tissue.X / 3
+    tissue.X = np.random.default_rng(0).normal(size=tissue.shape)
     with pytest.raises(ValueError, match="needs raw counts"):
         svg.tl.boundary_genes(tissue, "domain")
     assert not tissue.uns
@@ -93,3 +93,13 @@ def test_a_layer_marker_steps_and_a_ramp_is_no_peak():
     assert pcp4["step"] > 1
     # MBP climbs through layer 6 and levels off in the white matter.
     assert borders.loc[("MBP", "L6 | WM"), "pval_peak"] > 0.5
+
+
+@pytest.mark.parametrize("factor", [0.3, 7.7])
+def test_fractional_counts_are_calibrated(factor):
+    adata = tissues.planted(side=30, n_genes=400, log_mean=(0, 1))
+    adata.X = adata.X.multiply(factor * np.random.default_rng(0).uniform(0.9, 1.1, adata.shape)).tocsr()
+    svg.tl.boundary_genes(adata, "domain")
+    pval = svg.get.results(adata).loc[adata.var_names, "pval"]
+    assert (pval[6:] < 0.05).mean() < 0.08
+    assert (pval[:6] < 0.01).sum() >= 4

@@ -40,7 +40,7 @@ def test_the_pvalue_is_valid(min_methods):
 
 def test_one_method_that_calls_everything_is_outvoted():
     adata = svg.datasets.simulate(1000, 400)
-    svg.tl.consensus(adata, ["multiscale", "sparkx"])
+    svg.tl.consensus(adata, ["multiscale", "sparkx"], size_factors="published")
     flat = ~adata.var["is_spatial"]
     assert svg.get.results(adata, "sparkx")["significant"][flat].mean() > 0.5
     assert adata.var["spatially_variable"][flat].mean() < 0.03
@@ -145,3 +145,18 @@ def test_refusals_leave_the_object_alone(tissue, methods, arguments, message):
         svg.tl.consensus(tissue, methods, **arguments)
     assert "svg" not in tissue.uns
     assert list(tissue.var) == ["planted"]
+
+
+def test_other_values_with_the_same_totals_by_spot_are_not_taken_for_the_runs(tissue):
+    svg.tl.consensus(tissue, ["multiscale", "moran"])
+    tissue.layers["b"] = tissue.X[:, ::-1]
+    for result in (
+        svg.tl.consensus(tissue, ["multiscale", "moran"], layer="b", copy=True),
+        svg.tl.consensus(
+            ad.AnnData(tissue.layers["b"], tissue.obs, tissue.var, tissue.uns, obsm=tissue.obsm),
+            ["multiscale", "moran"],
+            copy=True,
+        ),
+    ):
+        assert joined(result) == ["multiscale_2", "moran_2"]
+        assert set(svg.get.results(result).index[:6]) == set(tissue.var_names[-6:])

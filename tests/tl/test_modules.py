@@ -42,7 +42,10 @@ def test_planted_modules_are_recovered_and_strays_left_out(four_modules):
 
 def test_known_genes_find_the_rest_of_their_module(four_modules):
     svg.tl.modules(four_modules, like=["50", "51"])
-    assert (four_modules.var.loc[svg.get.results(four_modules).index[:25], "truth"] == 2).sum() >= 24
+    truth = four_modules.var.loc[svg.get.results(four_modules).index, "truth"]
+    assert (truth[:20] == 2).all()
+    # Module 3's ring lies on two of the stripes, so its best genes are truly alike to theirs.
+    assert (truth[truth != 3][:25] == 2).all()
     with pytest.raises(KeyError, match="no gene 'x'"):
         svg.tl.modules(four_modules, like="x")
 

@@ -66,7 +66,7 @@ def test_shuffling_exposes_a_wrong_null_distribution(uneven):
     assert fails(control(uneven, LeftRight(overconfidence=2), nulls="shuffled").loc["shuffled"])
 
 
-@pytest.mark.parametrize("size_factors", ["auto", None])
+@pytest.mark.parametrize("size_factors", ["published", None])
 def test_the_depth_copy_exposes_a_method_that_ignores_depth(uneven, size_factors):
     blind = control(uneven, "sparkx", size_factors=size_factors)
     assert passes(blind.loc["shuffled"])
@@ -173,7 +173,7 @@ def test_copy_and_bad_arguments_leave_the_object_alone(tissue):
 
 
 def test_sparkx_calls_thousands_of_null_genes_on_the_cortex():
-    summary = control(tissues.real("dlpfc_151673"), "sparkx")
+    summary = control(tissues.real("dlpfc_151673"), "sparkx", size_factors="published")
     assert summary.loc["depth", "n_significant"] > 3000
     assert summary.loc["shuffled", "n_significant"] <= 5
 

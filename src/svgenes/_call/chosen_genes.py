@@ -10,6 +10,7 @@ from svgenes._call.call import Call
 from svgenes._call.request import Request, category_of
 from svgenes._read.selection import Selection
 from svgenes._read.study import Inputs
+from svgenes._read.values import require_counts
 from svgenes._results.positions import positions_now
 from svgenes._results.run import NOT_STORED, Run
 from svgenes._results.store import read_runs
@@ -23,6 +24,12 @@ logger = logging.getLogger("svgenes")
 def usable_genes(inputs: Inputs) -> IntArray:
     """The genes in ``mask_var`` that are finite and no control probes."""
     return np.flatnonzero(inputs.roles.wanted & inputs.roles.finite & ~inputs.roles.control)
+
+
+def require_amounts(inputs: Inputs, who: str) -> None:
+    """Refuse values that are not, like counts, in proportion to depth."""
+    if not all(piece.section.is_counts for piece in inputs.pieces):
+        require_counts(inputs.layout.table, inputs.layout.selection.layer, who)
 
 
 def detected_genes(call: Call, inputs: Inputs, *, least: int, most: int, afresh: bool = False) -> IntArray:

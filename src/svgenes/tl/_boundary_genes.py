@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 
 from svgenes._call.call import Call
+from svgenes._call.chosen_genes import require_amounts
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
+from svgenes._model.source import SectionData
 from svgenes._read.annotations import LabelKey
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._read.study import Inputs
 from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result
 from svgenes.methods.domain._borders import BoundaryGenes
@@ -103,6 +106,12 @@ class Borders(Tool):
     def compute(self, call: Call) -> Result:
         refuse_drawn_labels(call.spots.table, self.request.selection.domain_key)
         inputs = call.read(self.request.needs)
-        pieces = [replace(piece, section=self.method.with_borders(piece.section)) for piece in inputs.pieces]
+        require_amounts(inputs, self.name)
+        pieces = self._with_borders(inputs)
+        others = [replace(other, pieces=self._with_borders(other)) for other in inputs.others]
         borders = tuple(dict.fromkeys(name for piece in pieces for name in piece.section.groups))
-        return call.test(self.request, replace(inputs, pieces=pieces, layout=replace(inputs.layout, groups=borders)))
+        layout = replace(inputs.layout, groups=borders)
+        return call.test(self.request, replace(inputs, pieces=pieces, layout=layout, others=others))
+
+    def _with_borders(self, inputs: Inputs) -> list[SectionData]:
+        return [replace(piece, section=self.method.with_borders(piece.section)) for piece in inputs.pieces]

@@ -22,6 +22,7 @@ from svgenes._model.questions import QUESTIONS, Question
 from svgenes._model.source import SectionData
 from svgenes._read.annotations import LabelKey
 from svgenes._read.container import table_of
+from svgenes._read.needs import Needs
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
 from svgenes._results.outputs import refuse_drawn_labels
@@ -134,7 +135,7 @@ class Consensus(Tool):
             request = member.request
             own = replace(call.on(replace(spots, selection=request.selection)), seed=member.seed)
             inputs = own.read(request.needs)
-            if (key := member.stored_key(inputs)) is None:
+            if (key := member.stored_key(own, inputs)) is None:
                 key = call.keep(request.default_key, own.test(request, inputs, share=share))
                 runs[key] = call.runs_on_the_way[key]
             elif key == call.key:
@@ -159,19 +160,19 @@ class _Member:
     def has_pvalues(self) -> bool:
         return bool(self.request.method.info.pvalues or self.request.permutations)
 
-    def stored_key(self, study: Inputs) -> str | None:
+    def stored_key(self, call: Call, inputs: Inputs) -> str | None:
         """The newest stored run that running this member would only repeat."""
-        table, request = study.layout.table, self.request
+        table, request = call.spots.table, self.request
         if self.key is None and not type(request.method).__module__.startswith("svgenes."):
             return None  # Nothing says whether a user's own method has been edited since.
         wanted: dict[str, Any] = {"function": "detect", "method": request.method.info.key, "rng": self.seed}
         wanted |= {"category": request.question, "n_perms": request.permutations, "layer": request.selection.layer}
-        wanted |= {"fingerprint": fingerprint(study)}
         if self.key is None:
             wanted["version"] = __version__  # Another version may give other results; a run that is named is wanted.
         for key in reversed(stored_runs(table)) if self.key is None else [self.key]:
             params = read_run(table, key).params
-            if _agrees(params, wanted) and (self.key or _agrees(params["options"], request.method.options)):
+            has_options = self.key or _agrees(params.get("options", {}), request.method.options)
+            if _agrees(params, wanted) and has_options and self._was_on(params["fingerprint"], call, inputs):
                 return key
         if self.key is not None:
             raise ValueError(
@@ -179,6 +180,14 @@ class _Member:
                 "Pass the same arguments, or run it again."
             )
         return None
+
+    def _was_on(self, stored: str, call: Call, inputs: Inputs) -> bool:
+        current = fingerprint(inputs)
+        if self.key is None or "-" in stored:
+            return current == stored
+        # Version 0.1.0 stored half of it, and read the values and the labels more plainly.
+        plain = Needs(graph=self.request.needs.graph, inputs=self.request.needs.inputs)
+        return current.startswith(stored) or fingerprint(call.read(plain)).startswith(stored)
 
 
 def _agrees(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:

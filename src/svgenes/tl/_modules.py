@@ -12,8 +12,9 @@ from svgenes._call.chosen_genes import detected_genes, read_sections, usable_gen
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Seed
 from svgenes._checks import require_number
+from svgenes._engine.all_genes import gene_blocks
 from svgenes._engine.executor import map_blocks
-from svgenes._engine.run import MASKED, gene_blocks
+from svgenes._engine.run import MASKED
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
 from svgenes._model.questions import Question

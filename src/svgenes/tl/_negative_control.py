@@ -92,8 +92,8 @@ def negative_control(
     --------
     >>> import svgenes as svg
     >>> adata = svg.datasets.simulate()
-    >>> summary = svg.tl.negative_control(adata, "sparkx")
-    >>> bool(summary.loc["depth", "n_significant"] > 100)  # It takes uneven depth for a pattern.
+    >>> summary = svg.tl.negative_control(adata, "sparkx", size_factors="published")
+    >>> bool(summary.loc["depth", "n_significant"] > 100)  # As published, it takes uneven depth for a pattern.
     True
     """
     selection = Selection.among(locals())
@@ -126,7 +126,7 @@ class NegativeControl(Tool):
         request, spots = self.request, call.spots
         request.check_size(spots)
         refuse_drawn_labels(spots.table, spots.selection.domain_key)
-        if spots.proportions is not None and request.question != "cell_type":
+        if spots.selection.cell_type_key is not None and request.question != "cell_type":
             call = call.on(replace(spots, selection=request.selection, cell_types=None, mixtures=None, groups=()))
         needs, share = request.needs, 1 / (1 + len(self.nulls))
         if self.nulls_named and (redrawn := [kind for kind in self.nulls if kind != SHUFFLED]):
@@ -138,7 +138,7 @@ class NegativeControl(Tool):
             random = np.random.default_rng([call.seed, 1 + _NULLS.index(kind)])
             if kind == SHUFFLED:
                 runs[kind] = call.test(request, _shuffled(inputs, random), share=share)
-            elif inputs.matrix.summary.is_counts:
+            elif all(piece.section.is_counts and piece.section.kind == "counts" for piece in inputs.pieces):
                 proportions = spots.proportions if kind == CELL_TYPES else None
                 flat = call.on(with_counts(call.spots, redraw_flat(inputs, proportions, random, call.n_jobs)))
                 runs[kind] = flat.test(request, flat.read(needs), share=share)
@@ -165,12 +165,8 @@ def _kinds(nulls: str | Sequence[str] | None, selection: Selection) -> list[str]
 def _shuffled(study: Inputs, rng: np.random.Generator) -> Inputs:
     """Rows of the matrix move, with their size factors; positions, graph, labels and covariates stay."""
     orders = [rng.permutation(piece.section.n_spots) for piece in study.pieces]
-    openers = study.matrix.openers([piece.section.rows[order] for piece, order in zip(study.pieces, orders)])
-    pieces = []
-    for piece, order, opener in zip(study.pieces, orders, openers):
-        moved = replace(piece.section, depth=piece.section.depth[order], n_detected=piece.section.n_detected[order])
-        pieces.append(replace(piece, section=moved, open=opener))
-    return replace(study, pieces=pieces)
+    pieces = [piece.shuffled(order) for piece, order in zip(study.pieces, orders)]
+    return replace(study, pieces=pieces, others=[_shuffled(other, rng) for other in study.others])
 
 
 def _comparable_score(run: Result) -> FloatArray:

@@ -67,9 +67,9 @@ class BoundaryGenes(Method):
         family="regression",
         test="fixed effect",
         null="Log expression per unit of depth neither jumps at a border nor rises to it from both sides",
-        citation="",
+        citation="This package",
         effect="Log2 fold change of the step or the peak",
-        needs_counts=True,
+        prefers_counts=True,
     )
 
     def __post_init__(self) -> None:
