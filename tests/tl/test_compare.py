@@ -149,7 +149,43 @@ def test_bad_designs_are_refused(arms, arguments, message):
     adata = study(arms)
     adata.obs["side"] = adata.obsm["spatial"][:, 0] > 0.5
     adata.obs["small"] = np.arange(adata.n_obs) < 2003
-    adata.layers["scaled"] = adata.X / 3
+    adata.layers["scaled"] = np.random.default_rng(0).normal(size=adata.shape)
     with pytest.raises(ValueError, match=message):
         svg.tl.compare(adata, **{"library_key": "section", "condition_key": "arm"} | arguments)
     assert "svg" not in adata.uns
+
+
+def waves(*, depth=1.0, seed=0):
+    """In arm B, genes 0 to 9 have waves of twice the length, and genes 10 to 29 of half the amplitude."""
+    rng, sections, genes = np.random.default_rng(seed), {}, np.arange(140)
+    for number, arm in enumerate("AAAABBBB"):
+        coords, (angle, phase) = rng.random((900, 2)), rng.uniform(0, 2 * np.pi, (2, 140))
+        frequency = np.where((arm == "B") & (genes < 10), 9, 18) * rng.lognormal(0, 0.08, 140)
+        amplitude = np.where(genes < 60, 0.7, 0) * np.where((arm == "B") & (genes >= 10) & (genes < 30), 0.5, 1)
+        wave = np.sin(frequency * (coords @ [np.cos(angle), np.sin(angle)]) + phase)
+        counts = rng.poisson(5 * (depth if arm == "B" else 1) * np.exp(amplitude * wave))
+        section = sections[f"s{number}"] = ad.AnnData(counts, obsm={"spatial": coords})
+        section.obs["arm"] = arm
+    return ad.concat(sections, label="section", index_unique="-")
+
+
+@pytest.mark.parametrize("depth", [1, 0.3])
+def test_a_change_of_length_is_told_from_a_change_of_strength(depth):
+    adata = waves(depth=depth)
+    svg.tl.compare(adata, condition_key="arm")
+    table = svg.get.results(adata).loc[adata.var_names]
+    assert table["scale_significant"].iloc[:10].sum() >= 9
+    assert table["scale_effect"].iloc[:10].mean() == pytest.approx(1, abs=0.25)
+    assert table["scale_significant"].iloc[10:].sum() <= 2
+    assert table["significant"].iloc[10:30].sum() >= 15
+    assert table["scale_pval"].iloc[60:].isna().all()
+    lengths = svg.get.results(adata, by="condition").pivot(index="gene", columns="condition", values="half_length")
+    np.testing.assert_allclose(np.log2(lengths["B"] / lengths["A"]).loc[table.index], table["scale_effect"])
+
+
+def test_levels_are_matched_by_length_where_sections_start_at_different_ones():
+    adata = waves()
+    adata.obs["kept"] = (adata.obs["arm"] == "A") | (np.arange(adata.n_obs) % 4 == 0)
+    table = compared(adata, mask_obs="kept", finest_scale=0.02)
+    assert (table["scale_pval"].iloc[30:60] < 0.05).mean() < 0.2
+    assert (table["scale_pval"].iloc[:10] < 0.05).mean() > 0.7

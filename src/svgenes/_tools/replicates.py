@@ -4,6 +4,7 @@ An estimate errs by its known sampling error, and by variation between replicate
 The inverse hyperbolic sine evens the two out: it is linear where a gene is lost in noise, and logarithmic above.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,8 +34,30 @@ class GroupTest:
     levels: FloatArray
 
 
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """Genes x replicates, on a scale on which a replicate's variance is ``noise`` plus a multiple of ``signal``."""
+
+    values: FloatArray
+    noise: FloatArray
+    signal: FloatArray
+    #: Per gene, the ratio of signal to noise.
+    strength: FloatArray
+
+
 def compare_groups(estimates: FloatArray, errors: FloatArray, groups: IntArray, blocks: IntArray | None) -> GroupTest:
     """A moderated F test on genes x replicates, NaN where missing. Replicates in one of the ``blocks`` are paired."""
+    return compare_on_scale(_as_logarithms, estimates, errors, groups, blocks)
+
+
+def compare_on_scale(
+    scale: Callable[[FloatArray, FloatArray], Scaled],
+    estimates: FloatArray,
+    errors: FloatArray,
+    groups: IntArray,
+    blocks: IntArray | None,
+) -> GroupTest:
+    """The same test, on what ``scale`` makes of the estimates and their sampling variances, both NaN where missing."""
     members = np.eye(groups.max() + 1)[groups]
     present = np.isfinite(estimates) & (errors > 0)
     present &= (present @ members >= 2)[:, groups]
@@ -43,29 +66,39 @@ def compare_groups(estimates: FloatArray, errors: FloatArray, groups: IntArray, 
     levels = np.full((len(estimates), members.shape[1]), np.nan)
     if tested.any():
         shared = np.ones((len(groups), 1)) if blocks is None else np.eye(blocks.max() + 1)[blocks]
-        result = _test(estimates[tested], errors[tested], present[tested], members, shared)
+        estimates, noise = (np.where(present, each, np.nan)[tested] for each in (estimates, errors**2))
+        result = _test(scale(estimates, _smoothed(noise, members)), present[tested], members, shared)
         log_p[tested], f[tested], df[tested], levels[tested] = result
     return GroupTest(log_p, f, df, levels)
 
 
-def _test(
-    estimates: FloatArray, errors: FloatArray, present: BoolArray, members: FloatArray, shared: FloatArray
-) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
-    noise = _smoothed(np.where(present, errors**2, np.nan), members)
-    estimates = np.where(present, estimates, 0)
+def averaged(values: FloatArray, errors: FloatArray, labels: IntArray) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Per gene and label: the mean of the columns that have a value, its standard error, and their number."""
+    members, present = np.eye(labels.max() + 1)[labels], np.isfinite(values) & np.isfinite(errors)
+    counts = present @ members
+    divisor = np.where(counts > 0, counts, np.nan)
+    means = np.where(present, values, 0) @ members / divisor
+    return means, np.sqrt(np.where(present, errors**2, 0) @ members) / divisor, counts.astype(int)
+
+
+def _as_logarithms(estimates: FloatArray, noise: FloatArray) -> Scaled:
     noisiest = np.sqrt(np.nanmax(noise, axis=1, keepdims=True))
-    mean = np.maximum(estimates.sum(axis=1, keepdims=True) / present.sum(axis=1, keepdims=True), 0)
+    mean = np.maximum(np.nanmean(estimates, axis=1, keepdims=True), 0)
     bend = _BEND * noisiest
     slope = 1 / np.hypot(mean, bend)
     # The second term offsets the curvature, which lowers the mean of a noisier replicate.
-    values = np.where(present, np.arcsinh(estimates / bend) + 0.5 * mean * slope**3 * noise, 0)
-    noise = np.where(present, noise * slope**2, np.inf)
-    signal = (mean * slope) ** 2
+    values = np.arcsinh(estimates / bend) + 0.5 * mean * slope**3 * noise
+    return Scaled(values, noise * slope**2, (mean * slope) ** 2, (mean / noisiest)[:, 0])
 
+
+def _test(
+    scaled: Scaled, present: BoolArray, members: FloatArray, shared: FloatArray
+) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+    values, noise, signal = np.where(present, scaled.values, 0), np.where(present, scaled.noise, np.inf), scaled.signal
     design = np.c_[members, shared]
     expected = noise + _squared_variation(values, noise, signal, design) * signal
     fit = _Fit.of(values, 1 / expected, design)
-    scale, df = _moderated(fit, (mean / noisiest)[:, 0])
+    scale, df = _moderated(fit, scaled.strength)
 
     # However well the replicates happen to agree, none is more exact than its own sampling error.
     weights = 1 / np.maximum(np.nan_to_num(scale, nan=1)[:, None] * expected, noise)

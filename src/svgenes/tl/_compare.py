@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from svgenes._call.call import Call
+from svgenes._call.chosen_genes import require_amounts
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
@@ -16,13 +18,14 @@ from svgenes._model.questions import Question
 from svgenes._model.source import SectionData
 from svgenes._read.replicates import Replicates, read_replicates
 from svgenes._read.selection import Data, Mask, Selection, ValueKind
-from svgenes._read.study import Needs
 from svgenes._results.run import Result
-from svgenes._tools.replicates import compare_groups
-from svgenes._types import BoolArray, FloatArray
+from svgenes._space.frame import typical_spacing
+from svgenes._stats.multiple import benjamini_hochberg
+from svgenes._tools.pattern_scales import MultiscaleByLevel, compare_scales, doublings_to_half
+from svgenes._tools.replicates import averaged, compare_groups
+from svgenes._types import BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods._base import OK
 from svgenes.methods.multiscale._levels import lay_pyramid
-from svgenes.methods.multiscale._pyramid import typical_spacing
 from svgenes.methods.multiscale.overall import Multiscale
 
 logger = logging.getLogger("svgenes")
@@ -55,11 +58,12 @@ def compare(
     n_jobs: int | None = None,
     copy: bool = False,
 ) -> "Data | None":
-    """Find genes whose spatial variation is stronger in one condition than in another.
+    """Find genes whose spatial variation is stronger in one condition than in another, or of another size.
 
     Each section gives every gene a spatial variance relative to its squared mean, which depends on neither the depth,
     the number of cells nor the gene's level. A moderated F test then compares the conditions, with sections or donors
-    as the replicates. Sections need no alignment. See :doc:`/sections`.
+    as the replicates. A second test compares the patterns' length scales, whatever their strength. Sections
+    need no alignment. See :doc:`/sections`.
 
     Parameters
     ----------
@@ -96,7 +100,9 @@ def compare(
     -------
     None, or the copy. :func:`svgenes.get.results` reads the run, also ``by="condition"`` and ``by="library"``.
     ``effect`` is the log2 ratio of the spatial variance to that of the reference, shrunk towards 0 for weak patterns;
-    with more than two conditions it is that of the ``strongest`` to the ``weakest``. ``var`` is left as it is.
+    with more than two conditions it is that of the ``strongest`` to the ``weakest``. The test of length scales gives
+    ``scale_pval``, ``scale_padj``, ``scale_significant`` and ``scale_effect``, the log2 ratio of the lengths.
+    ``var`` is left as it is.
 
     Examples
     --------
@@ -127,7 +133,7 @@ class Compare(Tool):
     question = Question("compare", "comparison of conditions", "whether a gene's pattern differs between conditions")
 
     def compute(self, call: Call) -> Result:
-        spots, method = call.spots, Multiscale(finest_scale=self.finest_scale)
+        spots, method = call.spots, MultiscaleByLevel(finest_scale=self.finest_scale)
         design = read_replicates(spots, self.condition_key, self.donor_key, self.reference)
         used = spots.used.copy()
         for part in spots.parts:
@@ -135,26 +141,34 @@ class Compare(Tool):
                 logger.warning("Left out %s, which has no condition.", part.library)
                 used[part.rows] = False
         call = call.on(replace(spots, used=used, n_unlabelled=spots.n_unlabelled + int(spots.used.sum() - used.sum())))
-        inputs = call.read(Needs(counts_for="compare"))
+        inputs = call.read()
+        require_amounts(inputs, self.name)
+        in_spacings = False
         if self.finest_scale is None:
-            pieces, scale = _at_one_scale(inputs.pieces)
-            inputs, method = replace(inputs, pieces=pieces), Multiscale(finest_scale=scale)
+            pieces, scale, in_spacings = _at_one_scale(inputs.pieces)
+            others = [replace(other, pieces=_at_one_scale(other.pieces)[0]) for other in inputs.others]
+            inputs, method = replace(inputs, pieces=pieces, others=others), MultiscaleByLevel(finest_scale=scale)
         measured = call.test(Request(method, spots.selection, SignificanceRule(self.rule.fdr)), inputs)
+        if in_spacings:
+            measured.params["unit"] = "spot spacings"
         return _compared(measured, design, inputs.roles.control, self.rule)
 
 
-def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float | None]:
-    """The coarsest of the sections' own finest scales: a denser section would otherwise see more of a fine pattern."""
+def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float | None, bool]:
+    """The coarsest of the sections' own finest scales: a denser section would otherwise see more of a fine pattern.
+
+    Also whether lengths are now in each section's own spacing.
+    """
     sections = {
         number: piece.section
         for number, piece in enumerate(pieces)
         if piece.section.n_spots >= Multiscale.info.min_spots and piece.section.coords.any()
     }
     if not sections:
-        return pieces, None
+        return pieces, None, False
     spacings = np.array([typical_spacing(section.coords) for section in sections.values()])
     are_arrays = all(section.array_positions is not None for section in sections.values())
-    if are_arrays or spacings.max() > _LARGEST_SPACING_RATIO * spacings.min():
+    if in_spacings := are_arrays or spacings.max() > _LARGEST_SPACING_RATIO * spacings.min():
         # Each scan of an array has its own pixel size, but the spots are equally far apart.
         logger.info("Measuring lengths in each section's own distance between spots.")
         sections = {
@@ -162,7 +176,8 @@ def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float |
             for (number, section), spacing in zip(sections.items(), spacings)
         }
     scale = max(lay_pyramid(section, None).levels[0].length for section in sections.values())
-    return [replace(piece, section=sections.get(number, piece.section)) for number, piece in enumerate(pieces)], scale
+    pieces = [replace(piece, section=sections.get(number, piece.section)) for number, piece in enumerate(pieces)]
+    return pieces, scale, bool(in_spacings)
 
 
 def _compared(measured: Result, design: Replicates, control: BoolArray, rule: SignificanceRule) -> Result:
@@ -177,16 +192,13 @@ def _compared(measured: Result, design: Replicates, control: BoolArray, rule: Si
             "needs at least 2 in each condition."
         )
 
-    def by_section(name: str) -> FloatArray:
-        values = libraries[name].to_numpy() if name in libraries else np.full(len(libraries), np.nan)
-        return values.reshape(-1, len(genes)).T
-
-    variance, error, _ = _averaged(by_section("spatial_variance"), by_section("spatial_variance_se"), replicate)
+    by_section = partial(_by_section, libraries, len(sections))
+    variance, error, _ = averaged(by_section("spatial_variance"), by_section("spatial_variance_se"), replicate)
     test = compare_groups(variance, error, design.condition, design.pairing)
     tested, levels = ~np.isnan(test.log_p), test.levels / np.log(2)
     size = np.fmax.reduce(levels, axis=1) - np.fmin.reduce(levels, axis=1)
     names = np.array([*design.conditions, ""], object)
-    means, _, n_replicates = _averaged(variance, error, design.condition)
+    means, _, n_replicates = averaged(variance, error, design.condition)
     status = genes["status"].to_numpy(object, copy=True)
     status[(status == OK) & ~tested] = "tested in too few replicates"
     columns = {
@@ -200,7 +212,8 @@ def _compared(measured: Result, design: Replicates, control: BoolArray, rule: Si
         "df": test.df,
         "n_replicates": n_replicates.sum(axis=1),
     }
-    columns = rank_and_flag(columns, control, rule)
+    lengths, scale_columns = _compared_scales(libraries, sections, replicate, design, control, rule.fdr)
+    columns = rank_and_flag(columns, control, rule) | scale_columns
     label = "log2 ratio of spatial variance, strongest / weakest"
     if len(design.conditions) == 2:
         columns["effect"] = levels[:, 1] - levels[:, 0]
@@ -213,12 +226,13 @@ def _compared(measured: Result, design: Replicates, control: BoolArray, rule: Si
         "condition": pd.Categorical.from_codes(np.repeat(np.arange(n_conditions), len(genes)), condition.categories),
         "rank": np.tile(columns["rank"], n_conditions),
         "spatial_variance": means.T.ravel(),
+        "half_length": lengths.T.ravel(),
         "n_replicates": n_replicates.T.ravel(),
     }
     tables = {
         "genes": gene_table(columns, genes.index),
         "conditions": pd.DataFrame(conditions),
-        "libraries": libraries.assign(condition=condition.repeat(len(genes))),
+        "libraries": libraries.filter(regex="^(?!variance_level)").assign(condition=condition.repeat(len(genes))),
         "sections": sections.assign(condition=condition, replicate=replicate),
     }
     params = {
@@ -231,10 +245,39 @@ def _compared(measured: Result, design: Replicates, control: BoolArray, rule: Si
     return Result(tables, measured.params | asdict(rule) | params)
 
 
-def _averaged(values: FloatArray, errors: FloatArray, labels: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Per gene and label: the mean of the columns that have a value, its standard error, and their number."""
-    members, present = np.eye(labels.max() + 1)[labels], np.isfinite(values) & np.isfinite(errors)
-    counts = present @ members
-    divisor = np.where(counts > 0, counts, np.nan)
-    means = np.where(present, values, 0) @ members / divisor
-    return means, np.sqrt(np.where(present, errors**2, 0) @ members) / divisor, counts.astype(int)
+def _by_section(libraries: pd.DataFrame, n_sections: int, name: str) -> FloatArray:
+    """Genes x sections."""
+    values = libraries[name].to_numpy() if name in libraries else np.full(len(libraries), np.nan)
+    return values.reshape(n_sections, -1).T
+
+
+def _compared_scales(
+    libraries: pd.DataFrame,
+    sections: pd.DataFrame,
+    replicate: IntArray,
+    design: Replicates,
+    control: BoolArray,
+    fdr: float,
+) -> tuple[FloatArray, Columns]:
+    """Genes x conditions of lengths, and the columns of their test."""
+    by_section = partial(_by_section, libraries, len(sections))
+    # A section too sparse for the finest scale starts some doublings later.
+    first = np.log2(sections["length_level0"] / sections["length_level0"].min()).round().fillna(0).to_numpy(int)
+    n_levels = sections.filter(like="length_level").shape[1]
+    found = np.full((2, n_levels + first.max(), len(sections), len(control)), np.nan)
+    for level in range(n_levels):
+        for values, name in zip(found, (f"variance_level{level}", f"variance_level{level}_se")):
+            values[first + level, np.arange(len(sections))] = by_section(name).T
+    variance, error, _ = np.stack([averaged(each.T, errors.T, replicate) for each, errors in zip(*found)], axis=-1)
+    test = compare_scales(variance, error, design.condition, design.pairing)
+
+    means = np.stack([averaged(variance[..., n], error[..., n], design.condition)[0] for n in range(len(found[0]))], -1)
+    doublings = np.where(np.isnan(test.levels), np.nan, doublings_to_half(means))
+    spread = np.fmax.reduce(doublings, axis=1) - np.fmin.reduce(doublings, axis=1)
+    padj = benjamini_hochberg(test.log_p)
+    return sections["length_level0"].min() * 2**doublings, {
+        "scale_pval": np.exp(test.log_p),
+        "scale_padj": padj,
+        "scale_effect": doublings[:, 1] - doublings[:, 0] if len(design.conditions) == 2 else spread,
+        "scale_significant": (padj < fdr) & ~control,
+    }
