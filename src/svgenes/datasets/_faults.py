@@ -9,7 +9,7 @@ from svgenes._space.neighbors import nearest_neighbors
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._counts import draw_counts
 from svgenes.datasets._scaffold import Scaffold, numbered
-from svgenes.datasets._tissue import smooth_field
+from svgenes.datasets._tissue import Sites, smooth_field
 from svgenes.datasets._truth import FLAT
 
 #: The share of a cell's lost molecules that each of its nearest neighbours gets.
@@ -56,14 +56,18 @@ def add_spillover(tissue: Scaffold, share: float, rng: np.random.Generator, n_jo
     adata.obs["contamination"] = foreign / np.maximum(np.asarray(adata.X.sum(axis=1)).ravel(), 1)
 
 
-def add_proportion_errors(tissue: Scaffold, size: float, rng: np.random.Generator) -> None:
-    """Add the errors of a deconvolution: shrinkage, confusion of two types, noise and regional bias."""
-    true = tissue.adata.obsm["true_proportions"] = tissue.adata.obsm["proportions"]
-    shares = true.to_numpy(float)
+def miscounted(shares: FloatArray, sites: Sites, size: float, rng: np.random.Generator) -> FloatArray:
+    """Proportions with the errors of a deconvolution: shrinkage, confusion of two types, noise and regional bias."""
     blurred = (1 - size) * shares + size / 2 * (shares.mean(axis=0) + np.roll(shares, 1, axis=1))
-    bias = np.column_stack([smooth_field(tissue.sites.places, 0.3, rng) for _ in true])[tissue.sites.of_spot]
+    bias = np.column_stack([smooth_field(sites.places, 0.3, rng) for _ in shares.T])[sites.of_spot]
     amounts = blurred * np.exp(size * (2 * rng.normal(size=shares.shape) + bias))
-    estimates = (amounts / amounts.sum(axis=1, keepdims=True)).astype(np.float32)
+    return (amounts / amounts.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def add_proportion_errors(tissue: Scaffold, size: float, rng: np.random.Generator) -> None:
+    """Replace the proportions by estimates, and keep the true ones beside them."""
+    true = tissue.adata.obsm["true_proportions"] = tissue.adata.obsm["proportions"]
+    estimates = miscounted(true.to_numpy(float), tissue.sites, size, rng)
     tissue.adata.obsm["proportions"] = pd.DataFrame(estimates, true.index, true.columns)
 
 

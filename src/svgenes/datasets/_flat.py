@@ -1,5 +1,6 @@
 """The model in which a gene has no pattern of its own: it follows depth, and the cell types if they are given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,36 +31,50 @@ def sparse_dispersion(block: Block, cross: FloatArray, mean_squares: FloatArray)
 
 
 @dataclass(frozen=True, eq=False)
-class _FlatModel:
+class FlatModel:
+    """One piece's fit."""
+
     #: Spots x cell types, and cell types x genes; their product is the mean.
     exposure: FloatArray
     rates: FloatArray
     dispersion: FloatArray
 
-    def means_of(self, spots: slice) -> FloatArray:
-        return self.exposure[spots] @ self.rates
+    def draw(self, rng: np.random.Generator, n_jobs: int) -> sparse.csr_matrix:
+        """Spots x genes of counts."""
+        n_spots = len(self.exposure)
+        return draw_counts(lambda spots: self.exposure[spots] @ self.rates, n_spots, self.dispersion, rng, n_jobs)
 
 
 def redraw_flat(
     study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
 ) -> sparse.csr_matrix:
-    """New counts for the whole table, each piece from its own fit. Rows outside the pieces are empty."""
-    drawn = []
-    for piece in study.pieces:
-        rows = piece.section.rows
-        if len(rows):
-            shares = np.ones((len(rows), 1)) if proportions is None else proportions[rows]
-            is_named = piece.section.depth_source == "column"
-            depth = piece.section.depth if is_named else study.matrix.summary.totals[rows]
-            model = _fit_flat(piece, depth, shares, study.roles.finite, n_jobs)
-            drawn.append(draw_counts(model.means_of, len(rows), model.dispersion, rng, n_jobs))
+    """New counts for the whole table, each piece from its own fit."""
+    return redraw_pieces(study, lambda piece: fit_flat(piece, study, proportions, n_jobs).draw(rng, n_jobs))
+
+
+def redraw_pieces(study: Inputs, redraw: Callable[[SectionData], sparse.csr_matrix]) -> sparse.csr_matrix:
+    """Put each piece's new counts in their rows of the table. Rows outside the pieces are empty."""
+    drawn = [redraw(piece) for piece in study.pieces if piece.section.n_spots]
     rows = np.concatenate([piece.section.rows for piece in study.pieces])
     source = np.full(len(study.layout.used), len(rows))
     source[rows] = np.arange(len(rows))
     return sparse.vstack([*drawn, sparse.csr_matrix((1, len(study.genes)), dtype=np.float32)], format="csr")[source]
 
 
-def _fit_flat(piece: SectionData, depth: FloatArray, shares: FloatArray, wanted: BoolArray, n_jobs: int) -> _FlatModel:
+def _depth_of(piece: SectionData, study: Inputs) -> FloatArray:
+    """The spots' totals, unless the test is given another depth: the user's, or one from before genes were dropped."""
+    section = piece.section
+    if section.totals is not None and piece.gene_totals is not None:
+        return section.totals
+    return study.matrix.summary.totals[section.rows] if section.depth_source == "none" else section.depth
+
+
+def fit_flat(piece: SectionData, study: Inputs, proportions: FloatArray | None, n_jobs: int) -> FlatModel:
+    """Give each gene a rate in each cell type of the table's ``proportions``, or a single one without them."""
+    depth, wanted = _depth_of(piece, study), study.roles.finite
+    shares = np.ones((len(depth), 1)) if proportions is None else proportions[piece.section.rows]
+    if (is_unlabelled := np.isnan(shares[:, 0])).any():
+        shares = np.c_[np.nan_to_num(shares), is_unlabelled]
     exposure = depth[:, None] * shares
     gram, squares = shares.T @ exposure, exposure.T @ exposure
     is_mixed = np.count_nonzero(gram) > np.count_nonzero(gram.diagonal())
@@ -78,4 +93,4 @@ def _fit_flat(piece: SectionData, depth: FloatArray, shares: FloatArray, wanted:
         blocks = blocks_of(source, wanted, len(shares))
         for genes, fitted in zip(blocks, map_blocks(fit, source, blocks, n_jobs)):
             rates[:, genes], dispersion[genes] = fitted
-    return _FlatModel(exposure.astype(np.float32), rates, dispersion)
+    return FlatModel(exposure.astype(np.float32), rates, dispersion)

@@ -77,21 +77,19 @@ class Mixtures:
         lengths = np.array([level.length for level in pyramid.levels])
         return cls(noise, spread, list(map(pyramid.reduction, numbers[1:])), contrasts, classes, lengths)
 
-    def columns(self, block: Block) -> Columns:
-        """Genes x tested types."""
+    def columns(self, block: Block, values: FloatArray) -> Columns:
+        """Genes x tested types, for spots x genes of ``values`` that are as noisy as the block."""
         shape = block.shape[1], self.contrasts[0].shape[1]
         statistics, powers = Statistics.blank(*shape, len(self.lengths)), np.zeros((*shape, len(POWERS)))
         is_flat = np.zeros(block.shape[1], bool)
         for number, genes in self.noise.classes(block):
             own = self.classes[number]
-            residuals = block[:, genes].toarray(order="C") * own.weights[:, None]
+            residuals = values.take(genes, axis=1) * own.weights[:, None]
             before = np.einsum("ig,ig->g", residuals, residuals)
             residuals -= (own.basis * own.variance[:, None]) @ (own.basis.T @ residuals)
             raised = _raised(residuals)
             squares, fourths = raised[0], raised[2]
-            powers[genes] = np.stack(
-                [values.T @ factor.T for values, factor in zip(raised, _raised(own.reach))], axis=-1
-            )
+            powers[genes] = np.stack([power.T @ factor.T for power, factor in zip(raised, _raised(own.reach))], axis=-1)
             is_flat[genes] = squares.sum(axis=0) <= 1e-12 * before
 
             diagonals = own.diagonals.reshape(-1, len(squares)) @ squares.astype(np.float32)

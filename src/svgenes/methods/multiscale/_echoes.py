@@ -1,0 +1,34 @@
+"""Discounting the evidence in one cell type that could be the echo of a pattern in another.
+
+No estimate of the foreign molecules or of the proportions is exact, and enough spots make any remainder significant.
+In the tail, the logarithm of a p-value is about proportional to the pattern's variance, so it is cut by the share of
+that variance which an echo could have.
+"""
+
+import numpy as np
+
+from svgenes._types import Columns, FloatArray
+
+#: The part of a pattern's spill-over that may have been missed, in standard deviations.
+_MISSED_SPILL = 0.7
+#: In mixtures, the share of the strongest type's evidence that may show in another.
+_CROSSTALK = 0.4
+_LOG_CLEAR = np.log(1e-3)
+
+
+def without_spilled_echoes(by_type: Columns, variance: FloatArray, foreign: FloatArray) -> Columns:
+    """Given genes x types of the patterns' relative variance, and genes x types x sources of shares of the counts."""
+    variance = np.nan_to_num(variance).clip(0)
+    echo = _MISSED_SPILL * np.vecdot(foreign, np.sqrt(variance * (by_type["log_pval"] < _LOG_CLEAR))[:, None])
+    return _discounted(by_type, np.where(variance > 0, echo**2 / variance, 0))
+
+
+def without_crosstalk(by_type: Columns) -> Columns:
+    """For mixtures, whose types are told apart only as far as their proportions differ between nearby spots."""
+    log_p = by_type["log_pval"]
+    best = np.fmin.reduce(log_p, axis=1, keepdims=True)
+    return _discounted(by_type, np.where((log_p > best) & (best < _LOG_CLEAR), _CROSSTALK * best / (log_p - 1e-300), 0))
+
+
+def _discounted(by_type: Columns, share: FloatArray) -> Columns:
+    return by_type | {name: by_type[name] * np.clip(1 - share, 0, 1) for name in ("score", "log_pval", "effect")}

@@ -1,0 +1,154 @@
+"""The test within each cell type when spots are mixtures whose proportions were estimated.
+
+An error in a spot's proportions moves all its genes along the difference between two types' profiles. The genes without
+a pattern tell how far, and that much is taken out of every gene before the test.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from svgenes._stats.blocks import gene_sums
+from svgenes._types import Array, Block, Columns, FloatArray, IntArray
+from svgenes.methods import Genes, Section, UntestableSectionError
+from svgenes.methods._base import OK
+from svgenes.methods.cell_type._census import cells_by_type, numbered_blocks, patches_of, reference_genes
+from svgenes.methods.cell_type._ownership import NOT_OWN, MixedRates, can_unmix
+from svgenes.methods.cell_type._unmixing import Unmixing
+from svgenes.methods.multiscale._echoes import without_crosstalk
+from svgenes.methods.multiscale._labelled import MIN_SPOTS, NO_ROOM, TOO_RARE
+from svgenes.methods.multiscale._levels import lay_pyramid
+from svgenes.methods.multiscale._mixtures import Mixtures
+from svgenes.methods.multiscale._noise import Depth
+from svgenes.methods.multiscale._own_counts import LEAST_SIZE
+from svgenes.methods.multiscale._residuals import weighted_basis
+from svgenes.methods.multiscale._sharing import Sharing
+
+#: The error that is expected of a proportion, as a share of its root mean square.
+_USUAL_ERROR = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """How well a mean for each type describes a gene, by least squares with weights 1 / size."""
+
+    size: FloatArray
+    basis: FloatArray
+    #: Further orthonormal columns, for the squares of the proportions.
+    curves: FloatArray
+
+    @classmethod
+    def of(cls, proportions: FloatArray, depth: Depth) -> "_Fit":
+        design = proportions if depth.covariates is None else np.c_[proportions, depth.covariates]
+        basis, wider = weighted_basis(depth.size, design), weighted_basis(depth.size, np.c_[design, proportions**2])
+        directions = np.linalg.svd(wider.T @ (basis * depth.size[:, None]))[0]
+        return cls(depth.size, basis, wider @ directions[:, basis.shape[1] :])
+
+    def columns(self, block: Block) -> Columns:
+        squares = gene_sums(block, block.data**2 / self.size[block.indices])
+        fitted = (block.T @ self.basis) ** 2
+        residual = squares - fitted.sum(axis=1)
+        columns = {"explained_by_types": fitted[:, 1:].sum(axis=1) / (squares - fitted[:, 0])}
+        if n_curves := self.curves.shape[1]:
+            noise = residual / max(len(self.size) - self.basis.shape[1], 1)
+            columns["lack_of_fit"] = ((block.T @ self.curves) ** 2).sum(axis=1) / n_curves / noise
+        return columns
+
+
+@dataclass(frozen=True, eq=False)
+class _Errors:
+    """What the reference genes say that the proportions have missed."""
+
+    #: Spots x directions: a gene's counts times ``slopes`` are its directions, and each spot has these ``amounts``.
+    slopes: FloatArray
+    amounts: FloatArray
+    #: The totals that the steady genes imply, and the real ones.
+    size: FloatArray
+    totals: FloatArray
+
+    @classmethod
+    def of(cls, section: Section, genes: Genes, proportions: FloatArray) -> "_Errors":
+        totals = genes.totals(np.ones(len(genes.n_nonzero), bool))
+        gram = proportions.T @ (proportions * totals[:, None])
+        # Least squares for each type's departure from the mean profile, steadied where types always come together.
+        centred = proportions - totals @ proportions / totals.sum()
+        to_departures = centred @ np.linalg.inv(gram + np.diag(0.01 * gram.diagonal() + 1e-12))
+        sums = np.vstack(list(genes.map(_Weighted(proportions))))
+        reference = reference_genes(sums / (gram.sum(axis=0) + MIN_SPOTS * totals.mean()))
+        patches = patches_of(cells_by_type(section, np.zeros(section.n_spots, int)))
+        counts = np.hstack(list(genes.map(patches.sums, reference)))
+        departures = np.vstack(list(genes.map(_Weighted(to_departures), reference)))
+        spread = _USUAL_ERROR * np.sqrt(gram.diagonal() / totals.sum())
+        unmixing = Unmixing.of(counts, counts.sum(axis=0) / totals.sum(), departures, spread)
+
+        fitted = sum(block @ unmixing.estimator[positions] for positions, block in numbered_blocks(genes, reference))
+        # The part that follows the proportions is the types' own means, which the test fits by itself.
+        known = np.linalg.lstsq(gram, proportions.T @ fitted[:, 1:])[0]
+        amounts = fitted[:, 1:] - fitted[:, :1] * (proportions @ known)
+        size = np.maximum(fitted[:, 0], LEAST_SIZE * totals)
+        return cls(to_departures @ unmixing.loadings, amounts, size + 1e-6, totals + 1e-6)
+
+    def taken_from(self, block: Block) -> FloatArray:
+        """Spots x genes."""
+        return block.toarray(order="C") - self.amounts @ (block.T @ self.slopes).T
+
+
+@dataclass(frozen=True, eq=False)
+class _Weighted:
+    """Genes x columns: sums over the spots with these weights."""
+
+    weights: FloatArray
+
+    def __call__(self, block: Block) -> FloatArray:
+        return block.T @ self.weights
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    """The test of all types at once."""
+
+    #: Per type, ``"ok"`` or why it has no test; and the types that ``tests`` covers.
+    status: Array
+    covered: IntArray
+    tests: Mixtures
+    fit: _Fit
+    #: None unless the values are counts.
+    rates: MixedRates | None
+    sharing: Sharing | None
+    errors: _Errors | None
+
+    @classmethod
+    def of(cls, section: Section, genes: Genes, depth: Depth, finest_scale: float | None) -> "Mixed":
+        proportions = section.proportions
+        assert proportions is not None
+        status = np.where(proportions.sum(axis=0) < MIN_SPOTS, TOO_RARE, NO_ROOM).astype(object)
+        if not len(covered := np.flatnonzero(status == NO_ROOM)):
+            raise UntestableSectionError(f"every {TOO_RARE}")
+        errors = _Errors.of(section, genes, proportions) if can_unmix(section, genes) else None
+        if errors is not None and section.depth_source == "reference":
+            # The section's depth follows the types' arrangement in a way that the proportions cannot undo.
+            depth = replace(depth, size=errors.size / errors.size.mean(), totals=errors.totals / errors.totals.mean())
+        # A node needs more spots than it has types to tell apart.
+        tests = Mixtures.of(section, lay_pyramid(section, finest_scale, least_doublings=1), depth, covered)
+        status[covered[np.all([[null.kept.any() for null in own.nulls] for own in tests.classes], axis=0)]] = OK
+        rates = MixedRates.of(proportions, depth.size) if section.is_counts else None
+        sharing = Sharing.of(section.coords, proportions * depth.size[:, None]) if section.is_counts else None
+        return cls(status, covered, tests, _Fit.of(proportions, depth), rates, sharing, errors)
+
+    def columns(self, block: Block) -> tuple[Columns, Columns]:
+        """The columns by gene and type, and those by gene."""
+        values = block.toarray(order="C") if self.errors is None else self.errors.taken_from(block)
+        found, status = self.tests.columns(block, values), np.tile(self.status, (block.shape[1], 1))
+        status[:, self.covered] = np.where(self.status[self.covered] == OK, found.pop("status"), NO_ROOM)
+        by_type = {name: np.full(status.shape, np.nan) for name in found} | {"status": status}
+        for name, column in found.items():
+            by_type[name][:, self.covered] = column
+        if self.rates is None or self.sharing is None:
+            return without_crosstalk(by_type), self.fit.columns(block)
+
+        rates = self.rates.rates(block)
+        by_type["foreign_share"], is_own = self.rates.judge(rates)
+        status[(status == OK) & ~is_own] = NOT_OWN
+        by_type["log_pval"][status != OK] = np.nan
+        sharing = self.sharing.columns(values, rates, by_type["log_pval"])
+        return without_crosstalk(by_type), self.fit.columns(block) | sharing
