@@ -69,3 +69,10 @@ class Expression:
         variance, rotation = np.linalg.eigh(sum(part.T @ part for part in scores))
         kept = np.flatnonzero(variance > 1e-10 * variance[-1])[::-1][:n_components]
         return [part @ rotation[:, kept] for part in scores]
+
+
+def principal_axes(centred: FloatArray, n_axes: int, seed: int) -> FloatArray:
+    """Genes x principal axes of a dense, centred matrix."""
+    from sklearn.utils.extmath import randomized_svd
+
+    return randomized_svd(centred, n_axes, n_oversamples=_OVERSAMPLING, n_iter=5, random_state=seed % 2**32)[2].T

@@ -14,8 +14,9 @@ def neighborhood_mean(coords: FloatArray, n_neighbors: int = 6, n_jobs: int = 1)
     return neighbor_graph(members) / members.shape[1]
 
 
-def smoothed(values: FloatArray, mean: sparse.csr_array, n_steps: int) -> FloatArray:
-    """Apply a neighbourhood mean several times."""
-    for _ in range(n_steps):
+def smoothed(values: FloatArray, mean: sparse.csr_array, n_steps: float) -> FloatArray:
+    """Apply a neighbourhood mean several times. A fraction goes that part of a step."""
+    for _ in range(int(n_steps)):
         values = mean @ values
-    return values
+    share = float(n_steps % 1)
+    return values + share * (mean @ values - values) if share else values

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage, optimize, sparse
+from scipy import optimize, sparse
 
 from svgenes._model.section import Histology
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.graphs import neighbor_graph
-from svgenes._space.neighbors import nearest_neighbors, neighbor_distances, spot_spacing
+from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
 from svgenes._space.representatives import thinned
 from svgenes._tools.domains import require_distinct
 from svgenes._tools.expression import Expression
+from svgenes._tools.neighborhoods import spot_colours
 from svgenes._tools.smoothing import neighborhood_mean
 from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods import Section
@@ -20,8 +21,6 @@ _N_COMPONENTS = 50
 _NEIGHBOR_WEIGHT = 0.5
 # The neighbours together weigh half a spot, so the kernel has vanished well before the last of these.
 _N_NEIGHBORS = 30
-# The published window of 49 pixels, as a share of the 137 pixels between the spots that it was chosen for.
-_WINDOW = 49 / 137
 _EPOCHS, _RATE, _TOLERANCE = 200, 0.05, 0.005
 _ALPHA = 0.2
 
@@ -64,10 +63,7 @@ def _adjacency(section: Section) -> sparse.csr_array:
 
 def _colour_axis(histology: Histology) -> FloatArray:
     """Each spot's mean colour, its channels weighted by their variances, standardised."""
-    side = max(round(_WINDOW * spot_spacing(histology.positions)), 1)
-    blurred = ndimage.uniform_filter(histology.pixels, (side, side, 1), mode="nearest")
-    row, column = np.clip(histology.positions.astype(int), 0, np.array(blurred.shape[:2]) - 1).T
-    colours = blurred[row, column].astype(float)
+    colours = spot_colours(histology)
     shade = colours @ colours.var(axis=0)
     return (shade - shade.mean()) / (shade.std() or 1)
 

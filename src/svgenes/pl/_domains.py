@@ -5,16 +5,19 @@ from importlib import import_module
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import ListedColormap, Normalize, to_rgba
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, Normalize, to_hex, to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
-from svgenes._read.annotations import read_colours, read_labels
+from svgenes._read.annotations import LabelKey, read_colours
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection
 from svgenes._results.store import latest_params
+from svgenes._types import IntArray
 from svgenes.pl._maps import layout_like, map_panels, read_tissues
 from svgenes.pl._panels import GREY, PALETTE, AxesArgument, Drawn, count_columns, finish, plain_legend, set_title
+from svgenes.pl._tissue import Tissue
 
 Palette = str | Sequence[ColorType] | Mapping[str, ColorType] | None
 _LEGEND_ROWS, _MOST_IN_LEGEND = 16, 64
@@ -22,10 +25,11 @@ _LEGEND_ROWS, _MOST_IN_LEGEND = 16, 64
 
 def domains(
     data: Data,
-    domain_key: str = "spatial_domain",
+    domain_key: LabelKey = "spatial_domain",
     *,
     palette: Palette = None,
-    spatial_key: str = "spatial",
+    borders: bool = False,
+    spatial_key: str | None = None,
     table_key: str | None = None,
     coordinate_system: str | None = None,
     mask_obs: Mask = None,
@@ -46,10 +50,12 @@ def domains(
     data
         An AnnData or a SpatialData.
     domain_key
-        The column of ``obs``. More than 64 labels are drawn without a legend.
+        The column of ``obs``, or polygons. More than 64 labels are drawn without a legend.
     palette
         A list of colours, a dict from label to colour, or a colour map's name. By default scanpy's
         ``uns["<domain_key>_colors"]``, else colours that stay apart under colour blindness.
+    borders
+        Draw each domain's outline over the image in its own colours, in place of the spots that would hide it.
 
     Returns
     -------
@@ -63,21 +69,23 @@ def domains(
     'domain'
     """
     table = table_of(data, table_key)
-    if domain_key == "spatial_domain" and domain_key not in table.obs.columns:
+    name = domain_key if isinstance(domain_key, str) else None
+    if name == "spatial_domain" and name not in table.obs.columns:
         raise KeyError("There are no domains yet; run svg.tl.domains, or name a column of obs with domain_key.")
-    labels = read_labels(table, domain_key, "domain_key")
-    chosen = _colours(labels.names, read_colours(table, domain_key) if palette is None else palette)
-    colours = [to_rgba(colour) for colour in chosen]
     selection = Selection(
-        spatial_key=spatial_key,
         table_key=table_key,
         coordinate_system=coordinate_system,
         mask_obs=mask_obs,
         library_key=library_key,
     )
     # A run that did not draw these labels says where the spots are, but not which of them to show.
-    params = latest_params(table, obs_key=domain_key) or latest_params(table) | {"mask_obs": None}
-    tissues = read_tissues(layout_like(data, selection, params), library, image, size)
+    params = (name and latest_params(table, obs_key=name)) or latest_params(table) | {"mask_obs": None}
+    spots = layout_like(data, selection, params, spatial_key=spatial_key)
+    labels = spots.labels(domain_key, "domain_key")
+    if palette is None and labels.key in table.obs.columns:
+        palette = read_colours(table, labels.key)
+    colours = [to_rgba(colour) for colour in _colours(labels.names, palette)]
+    tissues = read_tissues(spots, library, image, size)
 
     ncols = count_columns(len(tissues), ncols)
     n_columns = -(-len(colours) // _LEGEND_ROWS) if len(colours) <= _MOST_IN_LEGEND else 0
@@ -86,12 +94,26 @@ def domains(
     cmap, norm = ListedColormap(colours).with_extremes(bad=GREY), Normalize(-0.5, len(colours) - 0.5)
     values = np.where(labels.codes < 0, np.nan, labels.codes)
     for panel, tissue in zip(axes, tissues):
-        tissue.draw(panel, values, cmap, norm, are_labels=True)
-        set_title(panel, domain_key if len(tissues) == 1 else str(tissue.name))
+        if borders:
+            _draw_borders(panel, tissue, labels.codes, cmap, norm)
+        else:
+            tissue.draw(panel, values, cmap, norm, are_labels=True)
+        set_title(panel, labels.key if len(tissues) == 1 else str(tissue.name))
     if n_columns:
         handles = [Line2D([], [], marker="o", linestyle="none", color=colour) for colour in colours]
         plain_legend(axes[ncols - 1], handles, labels.names, ncols=n_columns)
     return finish(axes, ax, show)
+
+
+def _draw_borders(ax: Axes, tissue: Tissue, codes: IntArray, cmap: ListedColormap, norm: Normalize) -> None:
+    values = np.where(codes < 0, np.nan, codes)
+    spots = tissue.draw(ax, values, cmap, norm, are_labels=tissue.image is None)
+    spots.set_alpha(0.0 if tissue.image else 0.25)
+    for picture in ax.images[:1] if tissue.image else ():
+        picture.set_alpha(1)
+    for code in np.unique(codes[tissue.rows]):
+        if code >= 0:
+            tissue.outline(ax, codes == code, to_hex(cmap(code)))
 
 
 def _colours(names: Sequence[str], palette: Palette) -> list[ColorType]:

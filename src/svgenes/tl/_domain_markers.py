@@ -1,38 +1,32 @@
 """Domains and their markers, from separate counts."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from svgenes._call.compute import run_on_study
-from svgenes._call.request import Request, Seed, seed_from
+from svgenes._call.call import Call
+from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, testing_spots
+from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.request import Request, Seed
 from svgenes._engine.significance import SignificanceRule
+from svgenes._model.questions import QUESTIONS
 from svgenes._read.annotations import Labels
-from svgenes._read.container import target_of
-from svgenes._read.layout import Spots, read_layout
-from svgenes._read.selection import Data, LibraryKey, Mask, Selection
-from svgenes._read.study import Needs, read_study
-from svgenes._results.store import Run, check_key, stored_runs, write_run
-from svgenes._runtime.progress import with_progress
-from svgenes._runtime.threads import count_threads
-from svgenes._space.order import spatial_order
-from svgenes._tools.holdout import held_out, labels_by_position
-from svgenes._types import BoolArray
+from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
+from svgenes._results.run import Result
+from svgenes._tools.holdout import labels_by_position
 from svgenes.methods import Method
 from svgenes.methods._registry import DEFAULT_METHOD, resolve
-from svgenes.tl._domains import DOMAIN_KEY, Clustering, domain_labels, write_domains
 
 
 def domain_markers(
     data: Data,
-    n_domains: int = 4,
+    n_domains: DomainCount = 4,
     *,
     method: str | Method = DEFAULT_METHOD,
+    domain_method: DomainMethod = "ensemble",
+    histology: bool = False,
     smoothing: int | None = None,
     layer: str | None = None,
+    values: ValueKind = "auto",
     spatial_key: str = "spatial",
     table_key: str | None = None,
     coordinate_system: str | None = None,
@@ -60,10 +54,12 @@ def domain_markers(
     data
         An AnnData or a SpatialData.
     n_domains
-        The number of domains.
+        The number of domains, or ``"auto"`` to choose it.
     method
         The domain-marker method that tests the genes.
-    smoothing
+    domain_method
+        The ``method`` of :func:`domains`. With ``"spagcn"`` for both, this is SpaGCN's whole pipeline.
+    histology, smoothing
         As in :func:`domains`.
     mask_var
         The genes to test. Domains are drawn from the detected ones among all genes.
@@ -83,44 +79,42 @@ def domain_markers(
     >>> svg.get.results(adata, by="group")["group"].nunique()
     4
     """
-    clustering = Clustering(n_domains, smoothing=smoothing)
-    key = None if key_added is None else check_key(key_added)
+    clustering = Clustering(n_domains, domain_method, histology, smoothing)
     selection = Selection.among(locals())
-    tested = replace(selection, domain_key=key or DOMAIN_KEY)
+    tested = replace(selection, domain_key=key_added or DOMAIN_KEY)
     request = Request(resolve(method, "domain", options), tested, SignificanceRule(fdr, min_effect, n_top_genes))
-    layout, seed, threads = read_layout(data, selection), seed_from(rng), count_threads(n_jobs)
-    request.check_size(layout)
-    stored_runs(layout.table)
-
-    def work(advance: Callable[[float], None]) -> tuple[pd.Categorical, Run]:
-        testing = _testing_spots(layout)
-        drawing = replace(layout, used=layout.used & ~testing, selection=replace(selection, mask_var=None))
-        codes, _ = clustering.draw(
-            read_study(drawing, Needs(prefers_counts=True), seed=seed, n_jobs=threads), afresh=True
-        )
-        for part in layout.parts:
-            codes[part.rows] = labels_by_position(layout.coords_of(part.rows), codes[part.rows])
-        advance(0.7)
-        labels = domain_labels(codes)
-        names = tuple(labels.categories)
-        held = replace(
-            layout, used=testing & (codes >= 0), selection=tested, domains=Labels(codes, names), groups=names
-        )
-        study = read_study(held, request.needs, seed=seed, n_jobs=threads)
-        return labels, run_on_study(study, request, lambda share: advance(0.3 * share))
-
-    labels, run = with_progress(work, label="domain_markers", total=1)
-    result, table = target_of(data, table_key, copied=copy)
-    params = run.params | {"function": "domain_markers", "n_domains": n_domains, "smoothing": smoothing}
-    params |= write_domains(table, key or DOMAIN_KEY, labels)
-    write_run(table, key or "domain_markers", Run(params, run.tables), var_category="domain")
-    return result if copy else None
+    tool = DomainMarkers(clustering, request)
+    return run_tool(tool, data, selection, key_added=key_added, rng=rng, n_jobs=n_jobs, copy=copy)
 
 
-def _testing_spots(layout: Spots) -> BoolArray:
-    testing = np.zeros(layout.table.n_obs, bool)
-    for part in layout.parts:
-        coords = layout.coords_of(part.rows)
-        order = spatial_order(coords)
-        testing[part.rows[order]] = held_out(coords[order])
-    return testing
+@dataclass(frozen=True)
+class DomainMarkers(Tool):
+    """Draws domains on every other spot, and tests the rest."""
+
+    clustering: Clustering
+    request: Request
+
+    name = "domain_markers"
+    question = QUESTIONS["domain"]
+
+    def compute(self, call: Call) -> Result:
+        spots, name = call.spots, call.key_added or DOMAIN_KEY
+        self.request.check_size(spots)
+        testing = testing_spots(spots)
+        half = replace(spots, used=spots.used & ~testing, selection=replace(spots.selection, mask_var=None))
+        drawing = self.clustering.draw(call.on(half), afresh=True)
+        codes = drawing.codes.copy()
+        if not codes.max():
+            raise ValueError("The tissue shows no spatial structure, so it has one domain and no markers.")
+        for part in spots.parts:
+            codes[part.rows] = labels_by_position(spots.coords_of(part.rows), codes[part.rows])
+        drawing = replace(drawing, codes=codes, confidence=None)
+
+        names = tuple(drawing.labels.categories)
+        known = {"selection": self.request.selection, "domains": Labels(codes, names), "groups": names}
+        held = call.on(replace(spots, used=testing & (codes >= 0), **known))
+        # These labels never saw the held-out counts, so there is no need to hold out half of them again.
+        inputs = held.read(replace(self.request.needs, tests_domains=False))
+        result = held.test(self.request, inputs, share=0.3)
+        params = drawing.record.params | {"domain_method": self.clustering.method} | result.params
+        return Result(result.tables | drawing.record.tables, params, obs=drawing.columns(name, spots), drawn=name)
