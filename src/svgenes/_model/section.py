@@ -48,8 +48,8 @@ class Section:
     #: Whether the values are amounts: non-negative, with a mean in proportion to depth. They are whole numbers only if
     #: the method ``needs_counts``.
     is_counts: bool
-    #: What the values are: "counts" (also fractional ones), "intensities", "detections", "log", "residuals" or,
-    #: for features that the user computed, "scores".
+    #: What the values are: "counts" (also fractional ones), "intensities", "corrected" counts,
+    #: "detections", "log", "residuals" or, for features that the user computed, "scores".
     kind: str = "counts"
     #: What to divide values by: positive, and on the scale of the spots' totals.
     depth: FloatArray

@@ -100,6 +100,13 @@ class DepthReader:
         return np.maximum(genes.totals(chosen) - chosen.sum() * per_gene, 0)
 
 
+def is_distorted(section: Section) -> bool:
+    """Whether spatial genes shift the spots' totals by more than about a tenth."""
+    if section.reference is None or section.totals is None:
+        return False
+    return distortion(section.totals, section.reference) > 0.01
+
+
 def misleads(published: SectionData, settled: SectionData, *, divides: bool) -> bool:
     """Whether flat genes would seem spatial under a published preprocessing, which may or may not divide by totals."""
     section = settled.section

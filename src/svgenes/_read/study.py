@@ -16,7 +16,7 @@ from svgenes._model.source import SectionData
 from svgenes._read.annotations import read_mask, read_size_factors
 from svgenes._read.clusters import with_clusters_held_out
 from svgenes._read.controls import read_controls, read_fields, read_other_controls
-from svgenes._read.depth import DepthReader, misleads
+from svgenes._read.depth import DepthReader, is_distorted, misleads
 from svgenes._read.layout import SectionRows, Spots
 from svgenes._read.modalities import read_modalities
 from svgenes._read.needs import Needs
@@ -204,6 +204,11 @@ class _Modality:
         settled = []
         for piece in map(depth.settle, pieces):
             section = piece.section
+            if values.kind == "corrected" and is_distorted(section):
+                raise ValueError(
+                    f"The values are {values.found}, and strong spatial genes have distorted that correction, so flat "
+                    "genes would be called. Put the raw counts in adata.layers['counts'], or name their layer with layer=."
+                )
             if section.controls is not None:
                 self.choices["n_control_probes"] = section.controls.shape[1]
                 self.notes[f"the background is measured by {section.controls.shape[1]} control probes"] = None

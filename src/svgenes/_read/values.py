@@ -1,5 +1,6 @@
 """What kind of values a matrix holds, and how they are brought into a form that can be tested."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +9,17 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
-from svgenes._matrix.matrix import Matrix, layers_with_counts
+from svgenes._matrix.matrix import Matrix, layers_with_counts, read_matrix
 from svgenes._matrix.stripe import Stripe, dense_stripe
 from svgenes._read.annotations import column
+from svgenes._read.pearson import counts_from_residuals
 from svgenes._read.recovery import recover_counts
 from svgenes._read.selection import Selection
 from svgenes._space.representatives import thinned
 from svgenes._types import BoolArray, FloatArray
 
+CORRECTED = "counts corrected for depth, as by SCTransform"
+_COUNTS_LAYER = re.compile(r"raw|(raw|umi)?[ _.]?counts?([ _.]?raw)?|umis?", re.IGNORECASE)
 _SAMPLED_SPOTS = 400
 _LARGEST_LOG = 20
 #: The logarithms of amounts are about symmetric, and the amounts themselves are more skewed than this.
@@ -49,13 +53,23 @@ def as_given(matrix: Matrix) -> Values:
 
 
 def understand_values(table: AnnData, selection: Selection, matrix: Matrix) -> Values:
-    """Take the kind that the user states, or infer it."""
+    """Take the kind that the user states, or infer it. Counts kept in a layer stand in for an ``X`` that has lost them."""
+    values = _understood(table, selection, matrix)
+    if values.kind in {"corrected", "detections", "residuals"} and selection.layer is None and selection.values == "auto":
+        for name in filter(_COUNTS_LAYER.fullmatch, layers_with_counts(table)):
+            counts = read_matrix(table, name, matrix.used, ~matrix.counted, matrix.n_jobs)
+            if counts.summary.is_counts and not np.array_equal(counts.summary.totals, matrix.summary.totals):
+                return Values(counts, "counts", f"counts from the layer {name!r}, as X holds {values.found}")
+    return values
+
+
+def _understood(table: AnnData, selection: Selection, matrix: Matrix) -> Values:
     stated, is_whole = selection.values, matrix.summary.is_counts
     if is_whole and stated in {"auto", "counts", "intensities"}:
         if stated == "auto" and np.array_equal(matrix.summary.totals, matrix.summary.n_detected) and _is_deep(matrix):
             return Values(matrix, "detections", "detections")
         if stated == "auto" and _are_corrected_counts(table, matrix):
-            return Values(matrix, "detections", "counts corrected for depth")
+            return Values(matrix, "corrected", CORRECTED)
         return as_given(matrix)
     if stated in {"auto", "log"} and (recovered := recover_counts(table, selection.layer, matrix)) is not None:
         return Values(recovered, "counts", "counts, recovered from normalised values")
@@ -63,10 +77,14 @@ def understand_values(table: AnnData, selection: Selection, matrix: Matrix) -> V
     sample = _sample(matrix)
     kind = _kind_of(table, sample) if stated == "auto" else stated
     is_dense = np.count_nonzero(sample) > _DENSE_SHARE * sample.size
+    if kind == "residuals" and (recovered := counts_from_residuals(table, selection.layer, matrix)) is not None:
+        return Values(recovered, "counts", "counts, recovered from Pearson residuals")
     if kind == "residuals":
         return Values(_above_least(matrix), kind, "residuals or scaled values")
     if stated != "auto" and sample.mean() < sample.std() / 10 and (sample < 0).any():
         raise ValueError(f"values={stated!r} cannot be centred on zero, as these are. Pass values='residuals'.")
+    if kind == "evened":
+        return Values(matrix.mapped(partial(_logged, np.median(sample[sample > 0]))), "log", "normalised values")
     if kind == "log" and is_dense:
         sample = np.expm1(sample)
         return Values(_rescaled(matrix, sample, is_dense, logged=True), "intensities", "logarithms of intensities")
@@ -117,7 +135,7 @@ def _kind_of(table: AnnData, sample: FloatArray) -> str:
         return "residuals"
     totals = sample.sum(axis=1)
     if np.count_nonzero(sample) <= _DENSE_SHARE * sample.size and totals[totals > 0].std() < 0.01 * totals.mean():
-        return "log"  # Scaled to equal totals, so that noise, and no longer the mean, follows depth.
+        return "evened"  # Scaled to equal totals, so that noise, and no longer the mean, follows depth.
     if sample.max() > _LARGEST_LOG:
         return "counts"
     if isinstance(table.uns.get("log1p"), Mapping):
@@ -141,6 +159,10 @@ def _in_unit(unit: float, logged: bool, stripe: Stripe) -> Stripe:
     with np.errstate(over="ignore"):
         values = np.expm1(stripe.data) if logged else stripe.data
     return stripe.with_values(np.where(np.isfinite(values), np.maximum(values, 0), values) / unit)
+
+
+def _logged(unit: float, stripe: Stripe) -> Stripe:
+    return stripe.with_values(np.log1p(np.maximum(stripe.data, 0) / unit))
 
 
 def _above_least(matrix: Matrix) -> Matrix:
