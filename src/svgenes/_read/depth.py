@@ -94,7 +94,7 @@ class DepthReader:
         clear = totals > min(3 * per_gene.sum(), np.sort(totals)[-LEAST_GENES_FOR_DEPTH] / 2)
         if background is not None:
             per_gene *= min(totals[clear].min() / 2 / per_gene.sum(), 1)
-            counts = counts[clear] - np.bincount(patches, per_gene)
+            counts = np.maximum(counts[clear] - np.bincount(patches, per_gene), 0)
         chosen = np.zeros(len(clear), bool)
         chosen[clear] = reference_genes(counts if background else counts[clear], genes.n_spots, is_whole=self.is_whole)
         return np.maximum(genes.totals(chosen) - chosen.sum() * per_gene, 0)

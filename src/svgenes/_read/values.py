@@ -55,7 +55,11 @@ def as_given(matrix: Matrix) -> Values:
 def understand_values(table: AnnData, selection: Selection, matrix: Matrix) -> Values:
     """Take the kind that the user states, or infer it. Counts kept in a layer stand in for an ``X`` that has lost them."""
     values = _understood(table, selection, matrix)
-    if values.kind in {"corrected", "detections", "residuals"} and selection.layer is None and selection.values == "auto":
+    if (
+        values.kind in {"corrected", "detections", "residuals"}
+        and selection.layer is None
+        and selection.values == "auto"
+    ):
         for name in filter(_COUNTS_LAYER.fullmatch, layers_with_counts(table)):
             counts = read_matrix(table, name, matrix.used, ~matrix.counted, matrix.n_jobs)
             if counts.summary.is_counts and not np.array_equal(counts.summary.totals, matrix.summary.totals):

@@ -8,10 +8,15 @@ import numpy as np
 
 from svgenes._types import BoolArray, FloatArray, IntArray
 
-#: The typical gene is judged among this many of the most abundant, where counting noise hides least.
 _ABUNDANT_GENES = 2000
-_LEAST_VOTING_COUNT = 10
-_ROUNDS = 4
+#: In real tissue, the depths that abundant and rare genes imply differ by about a tenth.
+_GROSS_DISAGREEMENT = 0.2
+_FEWEST_COUNTS = 5
+_ROUNDS = 3
+_POWER_STEPS = 8
+_FLAT_LOADING = 0.015
+_LEAST_FLAT_SHARE = 0.4
+_CLEARLY_BETTER = 0.7
 _ENOUGH_PER_SPOT = 20
 _COUNTS_PER_WINDOW = 200
 _TABLE_SIZE = 2**19
@@ -28,28 +33,46 @@ def patch_labels(order: IntArray, n_genes: int, n_values: int) -> IntArray:
 
 
 def reference_genes(counts: FloatArray, n_spots: int, *, is_whole: bool) -> BoolArray:
-    """Choose among genes x patches of counts. Each gene has one vote on the patches' depth, however abundant it is."""
+    """Choose among genes x patches of counts. A gene's vote on the patches' depth is capped, however abundant it is."""
     counts = counts if is_whole else counts / _noise_unit(counts)
-    totals, squares, df = counts.sum(axis=1), counts * counts, counts.shape[1] - 1
-    voting = totals >= min(_LEAST_VOTING_COUNT, np.median(totals))
-    votes = np.minimum(np.median(totals[voting]) / totals, 1)
-    abundant = voting & (totals >= np.sort(totals)[-_ABUNDANT_GENES:][0])
-    steady = np.ones(len(totals), bool)
+    voting = _voters(counts)
+    totals = counts[voting].sum(axis=1)
+    profiles, votes = counts[voting] / totals[:, None], np.minimum(totals, np.median(totals))
+    steady, doubt, misfit = _steadiest(profiles, totals, votes, np.ones(len(totals), bool))
+    if (at_peak := _at_peak(counts, profiles, votes)[voting]).mean() > _LEAST_FLAT_SHARE:
+        # Where nearly all genes are spatial, the peak is only one cell type's genes, which agree little better.
+        other = _steadiest(profiles, totals, votes, at_peak)
+        steady, doubt, _ = other if other[2] < _CLEARLY_BETTER * misfit else (steady, doubt, misfit)
+    voting[voting] = _best_known(totals, doubt, steady, n_spots)
+    return voting
+
+
+def _steadiest(
+    profiles: FloatArray, totals: FloatArray, votes: FloatArray, allowed: BoolArray
+) -> tuple[BoolArray, FloatArray, float]:
+    """The allowed genes that depart least from their mean profile, how much each gene might, and how much these do."""
+    steady, squares, df = allowed, profiles * profiles, profiles.shape[1] - 1
+    last = int(min(len(totals) / 2, 0.9 * allowed.sum()))
     for _ in range(_ROUNDS):
-        weights = votes * steady
-        share = weights @ counts + 0.5
-        noise = 1 / totals + (weights * weights) @ totals / share.sum() ** 2
-        share /= share.sum()
+        weights = votes * steady / (votes @ steady)
+        share = weights @ profiles + 0.5 / (votes @ steady)
+        noise = 1 / totals + weights**2 @ (1 / totals)
         # The variance of a gene's relative level between patches, less that of counting, and its standard error.
-        variance, error = squares @ (1 / share) / totals**2 - 1 - df * noise, np.sqrt(2 * df) * noise
-        typical = np.median(variance[abundant])
-        if (rare := voting & ~abundant).any():
-            # Most abundant genes may be spatial. The rare ones are noisy, but their mean is not.
-            precision = error[rare] ** -2.0
-            typical = min(typical, np.average(variance[rare], weights=precision) + 2 * precision.sum() ** -0.5)
-        was_rejected, steady = ~steady, variance - 2 * error <= max(typical, 0)
-        steady &= ~_lean_with(counts, (votes * was_rejected) @ counts / share, share, noise, steady)
-    return _best_known(totals, variance + error, steady, min(len(totals), _ABUNDANT_GENES) // 2, n_spots)
+        variance, error = squares @ (share.sum() / share) - 1 - df * noise, np.sqrt(2 * df) * noise
+        steady = allowed & (variance - 2 * error <= max(np.sort(variance[allowed])[last], 0))
+    # A variance below zero is luck, and choosing genes by it would choose their noise.
+    return steady, np.maximum(variance, 0) + error, float(np.average(variance[steady], weights=votes[steady] ** 2))
+
+
+def _voters(counts: FloatArray) -> BoolArray:
+    """The abundant genes, in which counting noise hides least; or all, if the rest show those to share a pattern."""
+    totals = counts.sum(axis=1)
+    abundant = totals >= np.sort(totals)[-_ABUNDANT_GENES:][0]
+    if (~abundant).sum() < abundant.sum():
+        return abundant
+    theirs, rest = (abundant / totals) @ counts / abundant.sum(), (~abundant) @ counts + 0.5
+    disagreement = rest @ (theirs * rest.sum() / rest - 1) ** 2 / rest.sum() - len(rest) / rest.sum()
+    return abundant if disagreement < _GROSS_DISAGREEMENT**2 else totals >= min(_FEWEST_COUNTS, np.median(totals))
 
 
 def _noise_unit(counts: FloatArray) -> float:
@@ -59,21 +82,31 @@ def _noise_unit(counts: FloatArray) -> float:
     return float(np.quantile(((counts - expected) ** 2 / expected).mean(axis=1), 0.25)) or 1.0
 
 
-def _lean_with(
-    counts: FloatArray, pattern: FloatArray, share: FloatArray, noise: FloatArray, steady: BoolArray
-) -> BoolArray:
-    """The genes that follow the rejected genes' mean pattern. Each is too weak to fail alone, but they would add up."""
-    pattern = pattern - share @ pattern
-    if (spread := np.sqrt(share @ pattern**2)) == 0:
-        return np.zeros(len(counts), bool)
-    slope = counts @ (pattern / spread) / counts.sum(axis=1)
-    excess = np.abs(slope - np.median(slope[steady])) - 2 * np.sqrt(noise)
-    return excess > max(np.quantile(excess[steady], 0.9), 0)
+def _at_peak(counts: FloatArray, profiles: FloatArray, votes: FloatArray) -> BoolArray:
+    """The genes that follow the tissue's main pattern to the commonest degree.
+
+    Many genes that share a pattern pull the mean profile after them, even if each is too weak to stand out. The flat
+    genes still agree with each other, so they are the peak of the genes' loadings, wherever the mean may lie.
+    """
+    root = np.sqrt(votes @ profiles / votes.sum() + 1e-12)
+    departures = profiles / root - root
+    # Each gene counts alike, or one strong gene would be the main pattern.
+    unit = departures / (np.linalg.norm(departures, axis=1, keepdims=True) + 1e-12)
+    pattern = (unit * unit * unit).sum(axis=0)
+    for _ in range(_POWER_STEPS):
+        pattern = (unit @ pattern) @ unit
+        pattern /= np.linalg.norm(pattern) + 1e-300
+    totals = counts.sum(axis=1)
+    loadings = counts @ (pattern / root) / totals
+    tried = np.quantile(loadings, np.linspace(0.15, 0.85, 19))
+    distances = (loadings - tried[:, None]) / np.sqrt(1 / totals + _FLAT_LOADING**2)
+    return np.abs(distances[np.argmax(np.exp(-(distances**2) / 2).sum(axis=1))]) < 2
 
 
-def _best_known(totals: FloatArray, doubt: FloatArray, steady: BoolArray, least: int, n_spots: int) -> BoolArray:
-    """The steady genes that are most surely so, and more of them while the spots would hold few counts."""
+def _best_known(totals: FloatArray, doubt: FloatArray, steady: BoolArray, n_spots: int) -> BoolArray:
+    """Of the steady genes, those that are most surely so, and more while the spots would hold few counts."""
     ranked = np.flatnonzero(steady)[np.argsort(doubt[steady], kind="stable")]
+    least = min(len(totals), _ABUNDANT_GENES) // 2
     last = max(least - 1, int(np.searchsorted(np.cumsum(totals[ranked]), _ENOUGH_PER_SPOT * n_spots)))
     return steady & (doubt <= doubt[ranked[min(last, len(ranked) - 1)]])
 

@@ -21,8 +21,6 @@ def estimate_depth(section: Section, genes: Genes, order: object = None) -> Dept
     n_columns = min(_SPLINE_COLUMNS, section.n_spots // 30)
     if section.is_counts or section.totals is None:
         pass
-    elif section.kind == "detections":
-        traces = [_natural_spline(np.log(section.depth), n_columns)]
     elif section.kind != "scores" and section.n_detected.mean() <= _DENSE_SHARE * len(genes.n_nonzero):
         traces = _traces_in_zeros(section, genes, n_columns)
     else:
