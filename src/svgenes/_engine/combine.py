@@ -60,6 +60,8 @@ def combine(parts: Sequence[Columns], n_spots: Sequence[int]) -> Columns:
             elif name == "length_scale" and "log_pval" in combined:
                 # Where a section has no pattern, its length scale is noise.
                 combined[name] = np.exp(_mean(np.log(values), np.maximum(evidence, 1e-3)))
+            elif name == "padj_all_types":
+                combined[name] = np.fmin.reduce(values, axis=1)
             elif name.startswith("pval"):
                 combined[name] = np.exp(cauchy(np.log(np.maximum(values, np.finfo(float).tiny))))
             elif not (name.endswith("_se") and name.removesuffix("_se") in examples):

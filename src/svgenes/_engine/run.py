@@ -11,6 +11,7 @@ import numpy as np
 
 from svgenes._engine.all_genes import AllGenes, gene_blocks
 from svgenes._engine.executor import map_blocks
+from svgenes._engine.own_genes import only_own_genes
 from svgenes._engine.permutation import Permutations, effective_spots
 from svgenes._model.source import GeneSource, SectionData
 from svgenes._runtime.threads import stop_if_interrupted
@@ -151,7 +152,8 @@ def _run_steps(
     section = piece.section
     detected = source.n_nonzero > 0
     size = method.block_size(section)
-    survey = method.survey(section, AllGenes.of(section, source, roles.finite & roles.counted, size))
+    all_genes = AllGenes.of(section, source, roles.finite & roles.counted, size)
+    survey = method.survey(section, all_genes)
     stop_if_interrupted()
     state = method.prepare(section, survey)
 
@@ -175,6 +177,7 @@ def _run_steps(
         joined = {name: np.concatenate([part[name] for part in scored]) for name in scored[0]}
         ours = {name: joined.pop(name) for name in ("mean", "follows_tiles") if name in joined}
         columns = method.finish(state, joined) | ours
+        columns = only_own_genes(method.info, columns, section, all_genes, source, gene_blocks(tested, size))
         status[tested] = _status_of(columns)
     public = {name: values for name, values in columns.items() if not name.startswith("_") and name != "status"}
     succeeded = status[tested] == OK

@@ -56,6 +56,7 @@ def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) 
         significant = _best(strength, eligible, rule.n_top_genes)
     elif "log_pval" in columns:
         significant = eligible & (padj < rule.fdr) & columns.get("passes", True)
+        significant &= columns.get("padj_all_types", 0) < rule.fdr
     elif "selected" in columns:
         significant = eligible & columns["selected"]
     else:

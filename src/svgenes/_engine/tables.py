@@ -89,6 +89,8 @@ def _best_group(per_group: list[_Part]) -> Array:
     if any("mean_rank" in part.columns for part in per_group) and all("log_pval" in p.columns for p in per_group):
         scores = [-part.columns["log_pval"] for part in per_group]  # A joined score is not the method's own.
     stacked = np.nan_to_num(np.column_stack(scores), nan=-np.inf)
+    if all("foreign_share" in part.columns and "passes" in part.columns for part in per_group):
+        stacked[~np.column_stack([part.columns["passes"] for part in per_group])] = -np.inf
     names = np.array([part.group for part in per_group], dtype=object)
     return np.where(np.isfinite(stacked).any(axis=1), names[stacked.argmax(axis=1)], "")
 

@@ -8,6 +8,7 @@ from typing import Any
 from svgenes._call.call import Call
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed, category_of, question_of
+from svgenes._call.within import run_within
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
 from svgenes._read.selection import Data, FeatureKey, LibraryKey, Mask, Selection, ValueKind
@@ -88,7 +89,8 @@ def detect(
     domain_key
         Labels in ``obs``: find the markers of these domains.
     within
-        Labels in ``obs``: run an overall method inside each.
+        Labels in ``obs``: run an overall method inside each. If they mingle as cell types do, the default method allows
+        for neighbours' molecules, as with ``cell_type_key``. Both then write ``obs["svg_contamination"]``.
     library_key
         The ``obs`` column of sections, each of which is tested alone. By default it is inferred; False pools all spots.
     fdr
@@ -162,4 +164,7 @@ class Detect(Tool):
 
     def compute(self, call: Call) -> Result:
         refuse_drawn_labels(call.spots.table, self.request.selection.domain_key)
-        return call.test(self.request)
+        result = run_within(call, self.request)
+        if "contamination" in (spots := result.tables.get("spots", ())):
+            result.obs["svg_contamination"] = spots["contamination"].to_numpy(copy=True)
+        return result
