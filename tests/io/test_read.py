@@ -178,8 +178,16 @@ def test_titles_gaps_and_positions_without_a_header(tmp_path):
     counts = "My experiment,,,,,,\n\n" + COUNTS.to_csv(lineterminator=",\n") + ",,,,,,\n"
     assert_is_the_example(read_texts(tmp_path, counts, POSITIONS.to_csv(header=False)))
     assert_is_the_example(svg.io.read(tmp_path / "counts.csv", positions=POSITIONS))
+    assert_is_the_example(read_texts(tmp_path, POSITIONS.join(COUNTS).to_csv(), POSITIONS.to_csv()))
     names_last = COUNTS.assign(barcode=SPOTS, remark="fine").to_csv(index=False)
     assert_is_the_example(read_texts(tmp_path, names_last, POSITIONS[["y", "x"]].to_csv(index_label="# id")))
+
+
+def test_a_column_for_each_of_many_spots(tmp_path):
+    beads = [f"ACGTACGTAC{number}" for number in range(20_000)]
+    counts = "\n".join(["\t".join(["GENE", *beads]), "Mbp" + "\t1\t0" * 10_000])
+    adata = read_texts(tmp_path, counts, pd.DataFrame({"x": range(20_000), "y": 0}, beads).to_csv())
+    assert (adata.shape, adata.X.sum()) == ((20_000, 1), 10_000)
 
 
 def test_names_that_r_changed_and_spots_without_a_position(tmp_path):
@@ -198,8 +206,9 @@ def test_names_that_r_changed_and_spots_without_a_position(tmp_path):
         (",g,h\na,0,1\nb,3,4\n", "id;x;y\na;1,234;0\nb;1;1\n", "'1,234' may mark decimals or thousands"),
         (",g,h\na,0,1\nb,3,4\n", "id,x,y\na,0,0\na,1,1\nb,2,2\n", "lists 'a' more than once"),
         (",g,h\na,0,1\na,3,4\n", "id,x,y\na,0,0\n", "lists 'a' more than once"),
-        (",g,h\na,0,1\nb,n/a,4\n", "id,x,y\na,0,0\nb,1,1\n", "'n/a', in row 'b' and column 'g', is not a number"),
+        (",g,h\na,0,1\nb,n/a,4\n", "id,x,y\na,0,0\nb,1,1\n", "'n/a', which is not a number, in row 'b' and column 'g'"),
         (",g,h\na,2,1.234\nb,3,4\n", "id,x,y\na,0,0\nb,1,1\n", "1.234 may mark thousands"),
+        (",g,h\na,0,1\nb,3,4\nc,1,234,5\n", "id,x,y\na,0,0\nb,1,1\n", "'c,1,234,5.*more fields than the header"),
         (",g,h\na,0,1\nb,3\n", "id,x,y\na,0,0\nb,1,1\n", "no count in row 'b' and column 'h'"),
         (",g,h\na,0,1\n".encode("utf-16"), "id,x,y\na,0,0\n", "not text in UTF-8"),
         ("", "id,x,y\na,0,0\n", "is not a table"),

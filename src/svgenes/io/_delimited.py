@@ -4,7 +4,7 @@ import csv
 import gzip
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -15,11 +15,10 @@ import pandas as pd
 
 _SEPARATORS = "\t;,| "
 #: Lines from which the layout is worked out.
-_HEAD = 60
+_HEAD, _LONG_LINE = 60, 20_000
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _GROUPED_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_CELLS_AT_ONCE = 20_000_000
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             yield stream
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'.") from None
-    except (EOFError, csv.Error, gzip.BadGzipFile, pd.errors.ParserError) as error:
+    except (EOFError, gzip.BadGzipFile, pd.errors.ParserError) as error:
         raise ValueError(f"{path} is damaged or incomplete: {str(error).strip()}") from None
 
 
@@ -55,7 +54,9 @@ class TextTable:
         """Work out the layout from the first lines. An optional header is told from values by having no number."""
         with open_text(path) as stream:
             lines = [line.rstrip("\n") for line in islice(stream, _HEAD)]
-            separator, rows, width = max((_split(lines, separator) for separator in _SEPARATORS), key=_fit)
+        # A table with a column for each spot has lines so long that a few tell as much as many.
+        lines = lines[: max(_HEAD * _LONG_LINE // max([_LONG_LINE, *map(len, lines)]), 8)]
+        separator, rows, width = max((_split(lines, separator) for separator in _SEPARATORS), key=_fit)
         # R leaves out the name of the first column. Titles and comments have fewer fields, or all but one are empty.
         is_row = [len(row) >= max(width - 1, 2) and sum(map(bool, row)) > min(1, width - 2) for row in rows]
         starts = [number for number, found in enumerate(is_row) if found and not _is_comment(rows[number])]
@@ -73,27 +74,22 @@ class TextTable:
         text = [number for number in text if any(row[number] for row in values)]
         return cls(path, separator, decimal, first + has_header, names, lines[:first], text)
 
-    def chunks(self, text: Collection[int] = ()) -> Iterator[pd.DataFrame]:
-        """The rows, some at a time, with numbered columns. The columns in ``text`` are never taken for numbers."""
-        options: dict[str, Any] = {"sep": r"\s+" if self.separator == " " else self.separator, "decimal": self.decimal}
-        # A gene may be called NA or None, so only an empty field is missing.
-        options |= {"keep_default_na": False, "na_values": [""], "dtype": dict.fromkeys(text, object)}
-        options |= {"names": range(len(self.names)), "chunksize": _CELLS_AT_ONCE // len(self.names) + 1}
+    @contextmanager
+    def body(self) -> Iterator[IO[str]]:
+        """The file, from its first row of values on."""
         with open_text(self.path) as stream:
             for _ in range(self.n_skipped):
                 stream.readline()
-            with pd.read_csv(stream, header=None, skipinitialspace=True, low_memory=False, **options) as reader:
-                for chunk in reader:
-                    chunk = chunk.dropna(how="all")
-                    for number in text:
-                        chunk[number] = chunk[number].fillna("").astype(str).str.strip()
-                    yield chunk
+            yield stream
 
 
 def _split(lines: list[str], separator: str) -> tuple[str, list[list[str]], int]:
     """The lines' fields under this separator, and their usual number."""
     lines = [line.strip() if separator == " " else line for line in lines]
-    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
+    try:
+        rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
+    except csv.Error:  # Under the wrong separator, a long line is one field beyond the limit.
+        rows = []
     widths = Counter(len(row) for row in rows if len(row) > 1)
     width = max(widths, key=lambda width: (widths[width], width), default=0)
     return separator, [[field.strip() for field in row] for row in rows], width
@@ -128,7 +124,14 @@ def read_frame(path: Path, *, text: bool = False) -> pd.DataFrame:
     if path.suffix.lower() == ".parquet":
         return pd.read_parquet(path)
     table = TextTable.of(path, header_is_optional=True)
-    frame = pd.concat(table.chunks([0] if text else []), ignore_index=True)
+    options: dict[str, Any] = {"sep": r"\s+" if table.separator == " " else table.separator, "decimal": table.decimal}
+    # A label may be NA or None, so only an empty field is missing.
+    options |= {"keep_default_na": False, "na_values": [""], "dtype": {0: object} if text else None}
+    with table.body() as stream:
+        frame = pd.read_csv(stream, names=range(len(table.names)), skipinitialspace=True, low_memory=False, **options)
+    frame = frame.dropna(how="all")
+    if text:
+        frame[0] = frame[0].str.strip()
     frame.columns = [name or number for number, name in enumerate(table.names)]
     empty = [isinstance(name, int) and column.isna().all() for name, column in frame.items()]
     return frame.loc[:, ~(pd.Series(empty).to_numpy() | frame.columns.duplicated())]

@@ -1,6 +1,8 @@
 """Count matrices: 10x HDF5, Matrix Market and text tables."""
 
+import csv
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from scipy.io import mmread
 
 from svgenes._types import Array
 from svgenes.io._containers import holds_anndata, open_hdf5
-from svgenes.io._delimited import TextTable, as_numbers, open_text
+from svgenes.io._delimited import TextTable, open_text
 from svgenes.io._sample import Sample, as_names, files_ending, labelled
 
+_CELLS_AT_ONCE = 5_000_000
 _PROTEIN_TYPES = ("Antibody Capture", "Protein Expression")
 
 
@@ -83,27 +86,45 @@ def _fields(path: Path) -> list[Sequence[str]]:
 def read_count_table(table: TextTable, keys: Sequence[int] = (0,)) -> tuple[Any, pd.DataFrame, list[str]]:
     """A dense table as a sparse matrix, with the ``keys`` columns that name its rows, and the other columns' names."""
     columns = [number for number, name in enumerate(table.names) if name and number not in keys]
-    names, blocks, row_keys = [table.names[number] for number in columns], [], []
-    for chunk in table.chunks(keys):
-        row_names = chunk[keys[0]].tolist()
-        values = chunk[columns]
-        if not all(dtype.kind in "iuf" for dtype in values.dtypes):
-            values = as_numbers(
-                values.set_axis(pd.Index(names).where(~pd.Index(names).duplicated(), columns), axis=1),
-                table.path,
-                row_names,
-            )
-        block = values.to_numpy(np.float32)
-        if not np.isfinite(block).all():
-            row, column = np.argwhere(~np.isfinite(block))[0]
-            raise ValueError(f"{table.path} has no count in row {row_names[row]!r} and column {names[column]!r}.")
-        blocks.append(sparse.csr_matrix(block))
-        row_keys.append(chunk[list(keys)])
-    if not sum(block.shape[0] for block in blocks):
+    # numpy, as pandas takes eight times as long where a table has a column for each spot.
+    layout = np.dtype([("keys", object, (len(keys),)), ("counts", np.float32, (len(columns),))])
+    options = {"delimiter": table.separator.strip(" ") or None, "quotechar": '"', "comments": None, "ndmin": 1}
+    blocks, row_keys = [], []
+    with table.body() as stream:
+        filled = (line for line in stream if line.strip(f'{table.separator}" \t\n'))
+        while lines := list(islice(filled, _CELLS_AT_ONCE // len(table.names) + 1)):
+            for line in lines if table.separator != " " else ():
+                if '"' not in line and line.rstrip(f"{table.separator}\n").count(table.separator) >= len(table.names):
+                    raise ValueError(
+                        f"{table.path}: the row that starts {line[:30]!r} has more fields than the header."
+                    )
+            parsed = [line.replace(",", ".") for line in lines] if table.decimal == "," else lines
+            try:
+                rows = np.loadtxt(parsed, layout, usecols=[*keys, *columns], **options)
+            except ValueError:
+                rows = None
+            if rows is None or not np.isfinite(rows["counts"]).all():
+                raise ValueError(_first_fault(table, parsed, keys[0], columns))
+            filled_at = np.nonzero(rows["counts"] != 0)
+            blocks.append(sparse.csr_matrix((rows["counts"][filled_at], filled_at), rows["counts"].shape))
+            row_keys.append(pd.DataFrame(rows["keys"].copy(), columns=keys).map(str.strip))
+    if not blocks or not columns:
         raise ValueError(f"{table.path} has a header but no counts.")
     matrix = sparse.vstack(blocks, format="csr")
     _refuse_grouped_thousands(matrix.data, table.path)
-    return matrix, pd.concat(row_keys), names
+    return matrix, pd.concat(row_keys), [table.names[number] for number in columns]
+
+
+def _first_fault(table: TextTable, lines: list[str], key: int, columns: list[int]) -> str:
+    """A message that names the first field of these lines which is no count."""
+    for row in csv.reader(lines, delimiter=table.separator, skipinitialspace=True):
+        row += [""] * len(table.names)
+        is_bad = ~np.isfinite(pd.to_numeric(np.array(row, object)[columns], errors="coerce"))
+        if is_bad.any():
+            column = columns[is_bad.argmax()]
+            what = f"{row[column]!r}, which is not a number," if row[column].strip() else "no count"
+            return f"{table.path} has {what} in row {row[key]!r} and column {table.names[column]!r}."
+    return f"{table.path} has rows with fewer fields than its header."
 
 
 def _refuse_grouped_thousands(values: Array, path: Path) -> None:

@@ -73,6 +73,9 @@ def read_plain(sample: Sample, positions: "Path | pd.DataFrame") -> AnnData:
             adata = labelled(matrix.T.tocsr(), sides["columns"], sides["rows"])
         else:
             adata = labelled(matrix, sides["rows"], sides["columns"])
+        if axes and set(axes) <= set(adata.var_names):
+            sample.notes.append(f"{axes} in {sample.counts.name} were taken for coordinates and not for genes.")
+            adata = adata[:, ~adata.var_names.isin(axes)].copy()
 
     spots = spots.drop(columns=[column]).set_axis(names)
     if not axes:

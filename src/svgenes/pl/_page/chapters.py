@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from PIL import Image
 
+from svgenes._call.reading import features_of
 from svgenes._read.annotations import read_labels, read_proportions
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data, Selection
@@ -73,14 +74,12 @@ class Chapters:
     def view(self, key: str) -> View:
         """The spots and values of a run. Runs on the same ones share them."""
         run = self.runs[key]
-        if not run.info.of_genes and run.info.selection.features is None:
-            raise ValueError("Its features were not given by name.")
-        names = ("layer", "values", "spatial_key", "coordinate_system", "library_key", "mask_obs", "features")
-        identity = repr([getattr(run.info.selection, name) for name in names])
+        names = ("layer", "values", "spatial_key", "coordinate_system", "library_key", "mask_obs")
+        identity = repr([getattr(run.info.selection, name) for name in names]) if run.info.of_genes else key
         if identity not in self.views:
             spots = layout_like(self.data, Selection(table_key=self.table_key), run.params)
-            values = {name: getattr(run.info.selection, name) for name in ("values", "features", "size_factors")}
-            self.views[identity] = View(replace(spots, selection=replace(spots.selection, **values)))
+            selection = replace(spots.selection, values=run.info.selection.values, features=features_of(run))
+            self.views[identity] = View(replace(spots, selection=selection))
         return self.views[identity]
 
     def all(self) -> list[Chapter]:

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from svgenes._engine.run import gene_blocks
+from svgenes._call.reading import read_inputs
+from svgenes._engine.all_genes import gene_blocks
 from svgenes._read.annotations import Labels
 from svgenes._read.layout import Spots
-from svgenes._read.study import Inputs, Needs, read_study
-from svgenes._runtime.threads import count_threads
+from svgenes._read.study import Inputs
 from svgenes._types import Array, BoolArray, FloatArray
 from svgenes.pl._maps import read_tissues
 from svgenes.pl._page.canvas import Canvas, Scaled
@@ -60,7 +60,7 @@ class View:
     @cached_property
     def inputs(self) -> Inputs:
         """The values, with the depth by which the tools divide them."""
-        return read_study(self.spots, Needs(prefers_counts=True), seed=0, n_jobs=count_threads(None))
+        return read_inputs(self.spots)
 
     @property
     def has_counts(self) -> bool:
@@ -109,27 +109,31 @@ class View:
         return {position: levels for (position, among), levels in zip(wanted, scaled) if among is None}
 
     def _expression(self, wanted: list[tuple[int, BoolArray | None]]) -> FloatArray:
-        """Genes x points: ln(1 + count per median depth), pooling a point's spots; other values are averaged."""
-        canvas, positions = self.canvas, np.array([position for position, _ in wanted])
-        pieces = [piece for piece in self.inputs.pieces if (canvas.point_of[piece.section.rows] >= 0).any()]
-        typical = np.median(np.concatenate([piece.section.depth for piece in pieces]))
-        result = np.full((len(wanted), canvas.n_points), np.nan, np.float32)
-        for piece in pieces:
-            section = piece.section
-            points, point_of = np.unique(canvas.point_of[section.rows], return_inverse=True)
-            pool = sparse.csc_array((np.ones(len(point_of)), point_of, np.arange(len(point_of) + 1)))
-            depth = section.depth / typical if section.is_counts else np.ones(section.n_spots)
-            pooled_depth = pool @ depth
-            with piece.open() as source:
-                for genes in gene_blocks(np.unique(positions), _GENES_AT_ONCE):
-                    block = source.read(genes)
-                    means = (pool @ block).toarray().T / pooled_depth
-                    for number in np.flatnonzero(np.isin(positions, genes)):
-                        column, among = np.searchsorted(genes, positions[number]), wanted[number][1]
-                        if among is None:
-                            result[number, points] = means[column]
-                        else:
-                            inside = among[section.rows]
-                            total, count = pool @ (depth * inside), pool @ (block[:, [column]].toarray()[:, 0] * inside)
-                            result[number, points] = count / np.where(total > 0, total, np.nan)
-        return np.log1p(result, out=result) if self.has_counts else result
+        """Genes x points: ln(1 + count per median depth), pooling a point's spots. Other values keep their scale."""
+        point_of, positions = self.canvas.point_of, np.array([position for position, _ in wanted])
+        result = np.full((len(wanted), self.canvas.n_points), np.nan, np.float32)
+        for modality in (self.inputs, *self.inputs.others):
+            own = np.unique(positions[modality.roles.wanted[positions]])
+            pieces = [piece for piece in modality.pieces if (point_of[piece.section.rows] >= 0).any()]
+            typical = np.median(np.concatenate([piece.section.depth for piece in pieces]))
+            for piece in pieces if len(own) else ():
+                section = piece.section
+                points, pooled_in = np.unique(point_of[section.rows], return_inverse=True)
+                pool = sparse.csc_array((np.ones(len(pooled_in)), pooled_in, np.arange(len(pooled_in) + 1)))
+                depth = section.depth / (typical if section.is_counts else np.median(section.depth))
+                with piece.open() as source:
+                    for genes in gene_blocks(own, _GENES_AT_ONCE):
+                        block = source.read(genes)
+                        means = (pool @ block).toarray().T / (pool @ depth)
+                        for number in np.flatnonzero(np.isin(positions, genes)):
+                            column, among = np.searchsorted(genes, positions[number]), wanted[number][1]
+                            mean = means[column]
+                            if among is not None:
+                                mean = _mean_among(pool, block[:, [column]].toarray()[:, 0], depth, among[section.rows])
+                            result[number, points] = np.log1p(mean) if section.is_counts else mean
+        return result
+
+
+def _mean_among(pool: sparse.csc_array, values: FloatArray, depth: FloatArray, among: BoolArray) -> FloatArray:
+    total = pool @ (depth * among)
+    return pool @ (values * among) / np.where(total > 0, total, np.nan)
