@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import svgenes as svg
 from svgenes.__main__ import main
-from tissues import run
+from tissues import planted, run
 from vendor_folders import write_merscope
 
 
@@ -154,3 +154,10 @@ def test_results_may_go_into_an_instruments_folder_but_replace_none_of_its_files
     assert main(["detect", "region", "--table", "region/genes.csv"]) == 0
     assert main(["detect", "region", "--table", "region/cell_metadata.csv", "--force"]) == 1
     assert "would change the input" in capsys.readouterr().err
+
+
+def test_more_sections_than_a_figure_has_panels(folder):
+    sections = {f"s{number}": planted(side=5, n_genes=12, seed=number) for number in range(151)}
+    ad.concat(sections, label="section", index_unique="-").write_h5ad("many.h5ad")
+    assert main(["detect", "many.h5ad"]) == 0
+    assert (folder / "many_multiscale.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,7 @@
 """The command line: ``report``, ``detect`` and ``demo``."""
 
 import argparse
+import logging
 import sys
 from ast import literal_eval
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import svgenes as svg
+from svgenes._runtime.messages import logger
 
 if TYPE_CHECKING:
     from svgenes._read.selection import Data
@@ -207,6 +209,15 @@ def _draw(data: "Data", table_key: str | None, path: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     args = _parser().parse_args(argv)
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        """Each step of a report infers the same things about the data."""
+        n_said = len(said)
+        said.add(record.getMessage())
+        return len(said) > n_said
+
+    logger.addFilter(is_new)
     try:
         args.run(args)
     except (ImportError, KeyError, OSError, TypeError, ValueError) as error:
@@ -214,6 +225,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        logger.removeFilter(is_new)
     return 0
 
 

@@ -219,6 +219,12 @@ def test_ambiguous_tables_are_refused(tmp_path, counts, positions, message):
         read_texts(tmp_path, counts, positions)
 
 
+def test_a_saved_object_gets_its_positions_into_obsm(tissue, tmp_path):
+    coords = tissue.obsm["X_spatial"] = tissue.obsm.pop("spatial")
+    tissue.write_h5ad(tmp_path / "sample_anndata.h5ad")
+    np.testing.assert_array_equal(svg.io.read(tmp_path).obsm["spatial"], coords)
+
+
 def test_incomplete_folders_say_what_is_missing(tmp_path):
     with pytest.raises(FileNotFoundError, match="no file of counts"):
         svg.io.read(tmp_path)

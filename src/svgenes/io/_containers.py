@@ -1,5 +1,6 @@
 """AnnData and SpatialData on disk."""
 
+import warnings
 from pathlib import Path
 
 import anndata
@@ -24,7 +25,10 @@ def read_zarr(path: Path) -> Data:
         raise ValueError(f"{path} is not the Zarr store of an AnnData, or of a SpatialData with a table.")
     import spatialdata
 
-    return spatialdata.read_zarr(path)
+    with warnings.catch_warnings():
+        # Advice for those who would write to the store, which is only read here.
+        warnings.filterwarnings("ignore", "SpatialData is not stored in the most current format")
+        return spatialdata.read_zarr(path)
 
 
 def open_hdf5(path: Path) -> h5py.File:

@@ -130,7 +130,8 @@ def _first_fault(table: TextTable, lines: list[str], key: int, columns: list[int
 def _refuse_grouped_thousands(values: Array, path: Path) -> None:
     """Many languages write 1234 as 1.234. It shows as a few values with three decimals among whole counts."""
     odd = values[values != np.floor(values)]
-    if 0 < len(odd) < len(values) / 2 and odd.min() > 1 and odd.max() < 1000 and np.allclose(odd, odd.round(3), 1e-7):
+    is_suspect = 0 < len(odd) < len(values) / 2 and odd.min() > 1 and odd.max() < 1000
+    if is_suspect and np.allclose(odd, odd.round(3), 1e-7) and not np.allclose(odd, odd.round(2), 1e-7):
         raise ValueError(
             f"{path}: the point in {odd[0]:.3f} may mark thousands, as most values are whole. "
             "Save the table without thousands separators."

@@ -14,6 +14,7 @@ from svgenes._checks import require_number
 from svgenes._read.container import is_spatialdata, table_of
 from svgenes._read.images import read_image
 from svgenes._read.layout import read_layout
+from svgenes._read.platforms import UNIT_KEY, UNKNOWN_UNIT
 from svgenes._read.selection import Data, Selection
 from svgenes.io import _vendors
 from svgenes.io._containers import holds_anndata, is_zarr, read_zarr
@@ -85,14 +86,18 @@ def read(
     """
     data = read_data(path, positions=positions, bin_size=bin_size)
     table = table_of(data, table_key)
-    if not is_spatialdata(data):
+    if not is_spatialdata(data) and "spatial" in table.obsm:
         return table
     spots = read_layout(data, Selection(table_key=table_key))
+    images = {
+        part.library or Path(path).stem: image_entry(image.pixels, image.to_coords, spots.coords[part.rows])
+        for part in spots.parts
+        if (image := read_image(spots, part.library, part.rows)) is not None
+    }
     table.obsm["spatial"] = np.array(spots.coords)
-    for part in spots.parts:
-        if (image := read_image(spots, part.library, part.rows)) is not None:
-            entry = image_entry(image.pixels, image.to_coords, spots.coords[part.rows])
-            table.uns.setdefault("spatial", {})[part.library or Path(path).stem] = entry
+    table.uns |= ({"spatial": images} if images else {}) | (
+        {} if spots.unit == UNKNOWN_UNIT else {UNIT_KEY: spots.unit}
+    )
     return table
 
 

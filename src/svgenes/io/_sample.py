@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from svgenes._read.platforms import UNIT_KEY
 from svgenes._runtime.messages import report
 from svgenes.io._delimited import as_numbers
 
@@ -120,7 +121,7 @@ def describe_source(adata: AnnData, platform: str, unit: str | None, notes: list
     """Record where the data came from, for the report, and tell the user what was inferred or left out."""
     adata.uns[SOURCE_KEY] = {"platform": platform} | ({"notes": notes} if notes else {})
     if unit is not None:
-        adata.uns["spatial_unit"] = unit
+        adata.uns[UNIT_KEY] = unit
     for note in notes:
-        report(note)
+        report(f"svgenes: {note}")
     return adata

@@ -26,6 +26,7 @@ from svgenes.pl._page.view import Map, View
 from svgenes.pl._page.wording import count, number
 
 _N_TOP, _MOST_MAPS, _NAMES_IN_A_ROW, _MOST_ROWS = 12, 24, 8, 60
+_NOT_SHOWN = ("genes", "groups", "libraries", "library_groups", "conditions", "sections", "spots", "profiles")
 #: As in ``pl.genes``, a spot is drawn for a cell type that makes up at least this much of it.
 _LEAST_SHARE = 0.25
 
@@ -126,7 +127,7 @@ class Chapters:
         elif not chapter.finding:
             chapter.finding = f"This run asks {run.info.question.asks}." if run.info.question.asks else ""
         for name, table in run.tables.items():
-            if name not in ("genes", "groups", "spots") and 1 < len(table) <= _MOST_ROWS and name != "sections":
+            if name not in _NOT_SHOWN and 1 < len(table) <= _MOST_ROWS:
                 chapter.tables.append(as_text(table))
         return chapter
 
@@ -187,7 +188,7 @@ class Chapters:
             from svgenes.pl._volcano import volcano
 
             self._figure(chapter, volcano, key, "Every tested gene, with the strongest ones named.")
-        if "peak_at" in genes and genes["significant"].any():
+        if "profiles" in run.tables and genes["significant"].any():
             from svgenes.pl._profile import profile
 
             self._figure(chapter, profile, key, "Expression along the axis, with its uncertainty.")

@@ -19,6 +19,8 @@ from svgenes.pl._panels import PALETTE
 
 _GENES_AT_ONCE = 64
 _MOST_LABELS = 48
+#: A canvas has room for as many sections as a figure of this many maps: 25.
+_AS_MANY_MAPS = 6
 
 
 @dataclass
@@ -50,7 +52,11 @@ class View:
     def canvas(self) -> Canvas:
         """The sections' layout on the page."""
         table = self.spots.table
-        return Canvas.of(read_tissues(self.spots, None, False, 1), table.n_obs, on_array="array_row" in table.obs)
+        return Canvas.of(
+            read_tissues(self.spots, None, False, 1, n_maps=_AS_MANY_MAPS),
+            table.n_obs,
+            on_array="array_row" in table.obs,
+        )
 
     def tissue_picture(self) -> str | None:
         """The tissue images, if there are any."""
