@@ -108,6 +108,24 @@ def test_a_map_shows_its_gene_where_it_is(tmp_path, monkeypatch, most_points):
     np.testing.assert_array_equal(Image.open(io.BytesIO(b64decode(still))), drawn)
 
 
+def test_every_other_tool_gets_its_chapter(tmp_path):
+    adata = tissues.planted(side=24)
+    svg.tl.detect(adata, "moran")
+    svg.tl.detect(adata, within="domain")
+    svg.tl.detect(adata, features={"ends": ["g0", "g2"], "flat": ["g20", "g21"]}, key_added="programs")
+    svg.tl.domains(adata, 3)
+    svg.tl.locate(adata, ["g0", "g1"])
+    svg.tl.boundary_genes(adata, domain_key="domain")
+    svg.tl.distance(adata, "domain", to="L1", key_added="edge")
+    svg.tl.gradients(adata, along="edge")
+    svg.pl.report(adata, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "could not be" not in page
+    assert len(re.findall('<section id="chapter', page)) == 1 + len(adata.uns["svg"])
+    for text in ('alt="Map of ends"', 'alt="Map of edge"', "divided into 3 domains", "(Moran (1950)"):
+        assert text in page
+
+
 def test_an_object_that_changed_since_its_runs(reported, tmp_path):
     adata = reported[0][::2, 100:].copy()
     del adata.obs["domain"], adata.obsm["svg_modules"]

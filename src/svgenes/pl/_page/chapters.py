@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from svgenes._read.container import table_of
 from svgenes._read.selection import Data, Selection
 from svgenes._results.run import Run
 from svgenes._results.store import read_runs
+from svgenes._runtime.messages import report
 from svgenes._types import BoolArray
 from svgenes.get._top import shortlist
 from svgenes.pl._maps import layout_like
@@ -54,6 +56,7 @@ class Chapter:
             yield
         except (KeyError, ValueError) as error:
             self.notes.append(f"{what} could not be drawn. {error.args[0] if error.args else ''}")
+            report(f"svgenes: in '{self.title}': {self.notes[-1]}")
 
 
 class Chapters:
@@ -117,15 +120,13 @@ class Chapters:
     def _run(self, key: str) -> Chapter:
         run = self.runs[key]
         chapter = Chapter(wording.title(run), guide=wording.guide(run))
-        chapter.notes = [
-            wording.sentence(note) for note in run.info.notes if note not in self.runs[self.main].info.notes
-        ]
+        chapter.notes = [note for note in wording.notes_of(run) if note not in wording.notes_of(self.runs[self.main])]
         with chapter.trying("The labels and values that this run wrote"):
             self._what_it_wrote(key, chapter)
         if is_ranking(run):
             self._ranking(key, chapter)
         elif not chapter.finding:
-            chapter.finding = f"This run asks {run.info.question.asks}." if run.info.question.asks else ""
+            chapter.finding = wording.shown(run)
         for name, table in run.tables.items():
             if name not in _NOT_SHOWN and 1 < len(table) <= _MOST_ROWS:
                 chapter.tables.append(as_text(table))
@@ -152,7 +153,7 @@ class Chapters:
                 labels = read_labels(table, name, "labels")
                 chapter.maps.append(self.view(key).labels(name, labels))
                 if name in wrote["obs"]:
-                    chapter.finding = f"The tissue was divided into {count(len(labels.names), 'part')}."
+                    chapter.finding = wording.divided(run, len(labels.names))
         frames = [table.obsm[name] for name in wrote["obsm"] if isinstance(table.obsm.get(name), pd.DataFrame)]
         # Of calls and the smooth values behind them, the values say more.
         for frame in sorted(frames, key=lambda frame: not frame.select_dtypes("floating").size)[:1]:
@@ -172,7 +173,7 @@ class Chapters:
             view, self.listed[key] = self.view(key), list(chosen["position"])
             names = [str(view.inputs.genes[position]) for position in chosen["position"]]
             spots_of = self._spots_by_group(run)
-            for name, (position, group, _) in zip(names, chosen.itertuples(index=False)):
+            for name, position, group in zip(names, chosen["position"], chosen["group"]):
                 caption = "" if pd.isna(group) else f"in {'domain ' * str(group).isdigit()}{group}"
                 if not caption and name in genes.index and genes.index.is_unique:
                     caption = wording.gene_caption(run, genes.loc[name])
@@ -191,7 +192,7 @@ class Chapters:
         if "profiles" in run.tables and genes["significant"].any():
             from svgenes.pl._profile import profile
 
-            self._figure(chapter, profile, key, "Expression along the axis, with its uncertainty.")
+            self._figure(chapter, partial(profile, n_genes=4), key, "Expression along the axis, with its uncertainty.")
 
     def _spots_by_group(self, run: Run) -> dict[Any, BoolArray]:
         """The spots among which each group's genes were tested, where that was not all of them."""

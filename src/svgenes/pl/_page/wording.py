@@ -11,7 +11,7 @@ import pandas as pd
 from svgenes import __version__
 from svgenes._model.questions import Question
 from svgenes._results.run import Run
-from svgenes.methods._registry import classes_of
+from svgenes.methods._registry import DEFAULT_METHOD, classes_of
 
 #: In the page's order, each question's title, what its significant genes do, and how to read its chapter.
 _QUESTIONS = {
@@ -46,10 +46,19 @@ _QUESTIONS = {
         "vary in space within one label",
         "Each label was tested on its own, and each map shows that label alone.",
     ),
+    "locate": (
+        "Where genes are high or low",
+        "",
+        "Each map shows a gene's expression after the noise of counting has been smoothed away. "
+        "The workbook lists the regions in which each gene is significantly high or low.",
+    ),
+    "distance": ("Distance to a structure", "", "The distance is negative inside the structure."),
+    "axis": ("Learned axis", "", "This is the axis along which expression changes most."),
     "gradient": (
         "Gradients",
-        "follow the axis",
-        "These genes follow the axis more closely than a pattern of their own smoothness would by chance.",
+        "",
+        "A gene counts only if it follows the axis more closely than an unrelated pattern of the same smoothness "
+        "would. One straight axis across one section gives little evidence, so finding few genes is common.",
     ),
     "boundary": ("Genes at boundaries", "step or peak where two domains meet", ""),
     "compare": (
@@ -105,6 +114,12 @@ def sentence(phrase: str) -> str:
     """A recorded note, which starts in lower case and has no full stop."""
     first = phrase.split(" ", 1)[0].rstrip(",:")
     return (phrase[:1].upper() + phrase[1:] if first.isalpha() else phrase).rstrip(".") + "."
+
+
+def notes_of(run: Run) -> list[str]:
+    """What the user was told during a run, a sentence for each thing."""
+    phrases = (phrase for note in run.info.notes for phrase in note.removeprefix("svgenes: ").split("; "))
+    return list(dict.fromkeys(map(sentence, phrases)))
 
 
 def place_of(question: Question) -> int:
@@ -171,9 +186,11 @@ def ranking(run: Run, best: Sequence[str]) -> str:
     n_tested = int((genes["rank"].notna() & ~genes.get("control", pd.Series(False, genes.index))).sum())
     n_found = int(genes["significant"].sum())
     does = _QUESTIONS.get(run.info.question.key, ("", ""))[1] or "be significant"
+    if along := run.params.get("along"):
+        does = f"follow '{along}'" + " differently between conditions" * bool(run.params.get("condition_key"))
     found = {0: "none was", 1: "one was"}.get(n_found, f"{n_found:,} were")
     text = f"Of {count(n_tested, 'tested ' + noun)}, {found} found to {does}"
-    return f"{text} ({_rule(run)})." + (f" Strong examples: {listed(best[:6])}." if best else "")
+    return f"{text} ({_rule(run)})." + (f" Examples: {listed(best[:6])}." if best else "")
 
 
 def gene_caption(run: Run, row: pd.Series) -> str:
@@ -184,6 +201,18 @@ def gene_caption(run: Run, row: pd.Series) -> str:
     if isinstance(row.get("shape"), str):
         parts.append(row["shape"])
     return ", ".join(parts)
+
+
+def divided(run: Run, n_labels: int) -> str:
+    """The labels that a run gave to the spots."""
+    if run.info.question.key not in ("domain", "domains"):
+        return f"The spots were given {count(n_labels, 'different label')}."
+    return f"The tissue was divided into {n_labels} domains." if n_labels > 1 else "No distinct domains were found."
+
+
+def shown(run: Run) -> str:
+    """For a run that neither ranks genes nor labels anything."""
+    return f"The maps show {run.info.question.asks}." if run.info.question.asks else ""
 
 
 def modules(members: Mapping[str, Sequence[str]]) -> str:
@@ -208,7 +237,7 @@ def negative_control(run: Run) -> str:
 
 def left_out(run: Run) -> list[str]:
     """What the main run inferred, and what it did not test."""
-    notes = [sentence(note) for note in run.info.notes]
+    notes = notes_of(run)
     if "genes" in run.tables:
         genes = run.tables["genes"]
         status = genes["status"][~genes["control"]] if "control" in genes else genes["status"]
@@ -222,6 +251,11 @@ def methods_paragraph(runs: Mapping[str, Run], source: str | None) -> str:
     used = sorted({run.info.version or __version__ for run in runs.values()})
     text = [f"{source + ' data' if source else 'Data'} were analysed with svgenes {listed(used)}."]
     text += dict.fromkeys(_method_sentence(run) for run in runs.values())
+    if any(run.info.method == DEFAULT_METHOD for run in runs.values()):
+        text.append(
+            "The multiscale score test compares each gene's counts with those expected from the spots' depth, "
+            "allowing for overdispersion, and looks for spatial structure in the differences."
+        )
     if any("genes" in run.tables and run.tables["genes"]["padj"].notna().any() for run in runs.values()):
         text.append(
             "P-values were adjusted by the procedure of Benjamini and Hochberg "
@@ -241,14 +275,23 @@ def _method_sentence(run: Run) -> str:
     if "summary" in run.tables and "null" in run.tables:
         copies = listed([NULL_NAMES.get(name, name).lower() for name in run.tables["summary"].index[1:]])
         return f"As a negative control, the test was repeated on null copies of the data ({copies}; {call})."
+    if "module" in run.tables.get("genes", ()):
+        return f"Spatially variable genes were grouped into modules by the correlation of their patterns ({call})."
+    drawn = ""
+    if "n_domains" in params:
+        drawn = "Spatial domains were found by clustering the spots' spatially smoothed expression"
+        if "genes" not in run.tables:
+            return f"{drawn} ({call}, method '{params.get('method')}')."
+        drawn += ", in half of the spots, so that markers could be tested in the other half. "
     if not (info.ranks_genes and "genes" in run.tables):
         return f"We determined {info.question.asks or info.question.name} with {call}."
-    text = f"We tested {info.question.asks}"
-    if info.groups_from:
+    text = f"{drawn}We tested {info.question.asks}"
+    if info.groups_from and not drawn:
         text += f" (labels: {info.groups_from})"
     if info.joins_sections and "libraries" in run.tables:
         text += f" in each of {run.tables['libraries']['library'].nunique()} sections"
-    text += f" with {_cited(run)}{call}{')' * bool(info.method)}"
+    cited = _cited(run)
+    text += f" with {cited}{call}{')' * bool(cited)}"
     if info.selection.covariates:
         text += f", adjusting for {listed(info.selection.covariate_names)}"
     seed = "" if params.get("n_perms") is None else f", with {params['n_perms']:,} permutations"
@@ -257,10 +300,10 @@ def _method_sentence(run: Run) -> str:
 
 def _cited(run: Run) -> str:
     """The method's name and an open bracket with its source; empty if the run has no method."""
-    if not run.info.method:
+    if run.info.method in (None, run.info.function):
         return ""
     try:
-        classes = classes_of(run.info.method)
+        classes = classes_of(str(run.info.method))
     except ValueError:  # A user's own method.
         return f"{run.info.title} ("
     citation = next(iter(classes.values())).info.citation
