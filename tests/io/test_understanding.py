@@ -194,6 +194,7 @@ def test_sections_that_need_two_columns_are_stored_as_one():
     adata.obs["Animal_ID"], adata.obs["Bregma"] = sections // 2 + 1, np.take([-0.04, 0.11], sections % 2)
     svg.tl.detect(adata)
     assert list(adata.obs["svg_section"].unique()) == ["1, -0.04", "1, 0.11", "2, -0.04", "2, 0.11"]
+    assert spots_of(adata, library_key="Bregma").libraries.names == ("-0.04", "0.11")
 
 
 @given(seeds, st.integers(1, 3), st.integers(2, 4), st.sampled_from([2.7, 4, 1000]))
@@ -271,6 +272,11 @@ def test_two_pieces_may_number_their_fields_alike():
     rng = np.random.default_rng(0)
     coords, pieces = stacked([disc(rng, 1500), disc(rng, 1500)])
     assert_sections(table(coords + 2.5 * pieces[:, None], fov=np.floor(2 * coords).astype(int) @ [1, 4]), pieces)
+
+
+def test_fields_that_are_numbered_alike_in_touching_tissues_are_no_sections():
+    coords = square(np.random.default_rng(0), 4000) * [2, 1]
+    assert_sections(table(coords, fov=(3 * (coords % 1)).astype(int) @ [1, 3]), 0)
 
 
 def test_fields_of_two_slides_and_fields_with_no_common_frame():

@@ -50,6 +50,7 @@ def test_xenium_is_in_microns_and_its_raster_is_never_read(spatialdata_io, tmp_p
         image = read_image(spots, None, np.arange(truth.n_obs))
         np.testing.assert_allclose(image.pixels[0, 0] * 255, [230, 150, 200], rtol=1e-5)
         np.testing.assert_allclose(image.to_coords, np.diag([1.7, 1.7, 1]), atol=1e-6)
+        assert svg.pl.genes(sdata, "Gene0", show=False).images[0].get_array()[0, 0, 0] > 200
         # QuPath measures in the pixels of the image.
         inside = spots.mask(shapely.box(0, 0, 200 / vendors.XENIUM_PIXEL, 1000), "to")
         np.testing.assert_array_equal(inside, spots.coords[:, 0] < 200)
@@ -90,8 +91,10 @@ def test_merscope_keeps_the_cells_whose_outlines_the_reader_dropped(spatialdata_
 
 def test_the_copy_of_a_lazy_table_can_be_written(tissue, tmp_path):
     tissue.obs["sample"] = np.where(np.arange(tissue.n_obs) < 150, "a", "b")
+    tissue.uns["nested"] = {"table": tissue.var.copy()}
     tissue.write_zarr(tmp_path / "lazy.zarr")
     result = svg.tl.detect(ad.experimental.read_lazy(tmp_path / "lazy.zarr"), copy=True)
+    assert hasattr(result.X, "compute")
     result.write_h5ad(tmp_path / "copy.h5ad")
     svg.tl.detect(tissue)
     np.testing.assert_allclose(

@@ -37,7 +37,7 @@ class Labels:
         """The labels as ``obs`` keeps them."""
         return pd.Categorical.from_codes(self.codes, list(self.names))
 
-    def split(self, rows: IntArray) -> dict[str, IntArray]:
+    def split(self, rows: IntArray) -> dict[Any, IntArray]:
         """These rows by label, without the unlabelled ones."""
         codes = self.codes[rows]
         ends = np.cumsum(np.bincount(codes + 1, minlength=len(self.names) + 1))
@@ -108,10 +108,11 @@ def read_labels(table: AnnData, name: str, argument: str) -> Labels:
     """Labels of any type as text, in the order of their categories, without the unused ones."""
     values = column(table, name, argument)
     if pd.api.types.is_float_dtype(values):
-        # Whole-number labels turn into floats once one is missing.
-        if (values.dropna() % 1 != 0).any():
+        # Whole-number labels turn into floats once one is missing. Serial sections are often labelled by their depth.
+        if not (values.dropna() % 1 != 0).any():
+            values = values.astype("Int64")
+        elif argument != "library_key" or values.nunique() > len(values) / 25:
             raise ValueError(f"{argument}={name!r} holds fractional numbers, not labels.")
-        values = values.astype("Int64")
     labels = pd.Categorical(values)
     names = tuple(map(str, labels.categories))
     # Labels that read the same, such as 1 and "1", are one.

@@ -1,7 +1,9 @@
 """Finding, and copying, the table of an AnnData or a SpatialData."""
 
 import sys
+from collections.abc import Mapping
 from copy import copy
+from typing import Any
 
 import pandas as pd
 from anndata import AnnData
@@ -48,10 +50,19 @@ def target_of(data: Data, table_key: str | None, *, copied: bool) -> tuple[Data,
         if table.is_view:
             table._init_as_actual(table.copy())  # As scanpy does; writing would do the same, with a warning.
         return data, table
-    is_on_disk = table.isbacked or not isinstance(table.obs, pd.DataFrame)
-    table = table.to_memory(copy=True) if is_on_disk else table.copy()
+    table = table.to_memory(copy=True) if table.isbacked else table.copy()
+    if not isinstance(table.obs, pd.DataFrame):
+        # The matrices of a lazy table stay on disk. Its data frames could not be written from there.
+        for name in ("obs", "var", "obsm", "varm", "uns"):
+            setattr(table, name, _frames_in_memory(getattr(table, name)))
     if not is_spatialdata(data):
         return table, table
     # Images, shapes and other tables are shared, as no tool changes them.
     elements = {name: element for _, name, element in data.gen_elements()} | {table_name(data, table_key): table}
     return type(data).init_from_elements(elements, attrs=copy(data.attrs)), table
+
+
+def _frames_in_memory(value: Any) -> Any:
+    if hasattr(value, "to_memory"):
+        return value.to_memory()
+    return {name: _frames_in_memory(each) for name, each in value.items()} if isinstance(value, Mapping) else value

@@ -26,9 +26,26 @@ Frame = Literal["spatial", "system", "table", "other"]
 # Names without case and separators, best first. A column is named by its x; its y differs in that letter alone.
 _SLIDE_ENTRIES = ("spatialfov", "global", "spatialglobal", "globalspatial", "xspatialglobal", "xglobal")
 _SLIDE_COLUMNS = ("centerxglobalpx", "xglobalpx", "xglobal", "globalx", "xslidemm", "xstitched")
-_ENTRIES = ("spatial", "xspatial", *_SLIDE_ENTRIES, "spatialcoords", "xspatialcoords", "spatial3d", "xspatial3d")
+_ENTRIES: tuple[str, ...] = (
+    "spatial",
+    "xspatial",
+    *_SLIDE_ENTRIES,
+    "spatialcoords",
+    "xspatialcoords",
+    "spatial3d",
+    "xspatial3d",
+)
 _ENTRIES += ("coords", "coordinates", "xy", "xxy", "xxyloc", "xyloc", "positions", "centroids")
-_COLUMNS = (*_SLIDE_COLUMNS, "xcentroid", "centroidx", "centerx", "centrex", "xcenter", "pxlcolinfullres", "imagecol")
+_COLUMNS: tuple[str, ...] = (
+    *_SLIDE_COLUMNS,
+    "xcentroid",
+    "centroidx",
+    "centerx",
+    "centrex",
+    "xcenter",
+    "pxlcolinfullres",
+    "imagecol",
+)
 _COLUMNS += ("sdimx", "xcoord", "coordx", "spatialx", "xspatial", "xposition", "positionx", "xpos", "posx", "xlocation")
 _COLUMNS += ("locationcenterx", "xum", "xpixel", "pixelx", "x", "centerxlocalpx")
 
@@ -143,7 +160,7 @@ def _are_local(table: AnnData, coords: FloatArray, on_slide: FloatArray, library
 def _of_elements(sdata: Data, table: AnnData, coordinate_system: str | None, wanted: BoolArray) -> Positions:
     reader = str(sdata.attrs.get("spatialdata_io_reader"))
     platform = platform_of(table) or ("Xenium" if reader == "xenium" else None)
-    key = {"Xenium": "spatial", "MERSCOPE": "spatial", "CosMx": "global"}.get(str(platform))
+    key = {"Xenium": "spatial", "MERSCOPE": "spatial", "CosMx": "global"}.get(str(platform), "")
     # These readers keep the vendor's centroids in the table: complete, in a known unit, and with no raster to read.
     stated = _checked(_entry(table, key), f"obsm[{key!r}]", wanted) if key in table.obsm else None
     if stated is not None and coordinate_system is None:

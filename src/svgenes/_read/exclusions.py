@@ -8,7 +8,7 @@ from svgenes._read.annotations import column
 from svgenes._read.vocabulary import squeezed
 from svgenes._space.overlay import overlap
 from svgenes._space.pieces import Clumps, sampled
-from svgenes._types import BoolArray, FloatArray
+from svgenes._types import BoolArray, FloatArray, IntArray
 
 _FLAGS = {"intissue", "ontissue", "isintissue", "isontissue", "istissue", "undertissue", "overtissue", "tissuecovered"}
 _NO = {"0", "0.0", "false", "f", "no", "n", "out", "off", "outside", "background"}
@@ -25,13 +25,14 @@ def off_tissue(table: AnnData, coords: FloatArray, placed: BoolArray) -> tuple[s
         if not set(answers) <= _NO | _YES | {"nan", ""} or not _NO & set(answers):
             continue
         is_off = np.array([*(answer in _NO for answer in answers), False])[codes]
-        # Seurat calls the flag "tissue", but so might someone who numbers two tissues.
-        points, flags = coords[placed], is_off[placed].astype(int)
-        if squeezed(name) in _FLAGS or not (
-            overlap(points, flags) and flags[0] != flags[-1] or Clumps(points).separate(flags)
-        ):
+        if squeezed(name) in _FLAGS or not _numbers_two_tissues(coords[placed], is_off[placed].astype(int)):
             return name, is_off
     return None
+
+
+def _numbers_two_tissues(coords: FloatArray, flags: IntArray) -> bool:
+    """Seurat calls its flag "tissue", but so may someone who joins two tissues, one after the other."""
+    return np.count_nonzero(np.diff(flags)) == 1 and overlap(coords, flags) or Clumps(coords).separate(flags)
 
 
 def without_position(coords: FloatArray) -> BoolArray:
@@ -73,4 +74,4 @@ def _is_placeholder(offsets: FloatArray, n_here: int) -> bool:
     nearest = np.argpartition(distances, min(200, len(distances) - 1))[:200]
     places, counts = np.unique(offsets[nearest], axis=0, return_counts=True)
     away = np.sort(np.hypot(*places.T))[:20]
-    return bool((len(away) == 20 and away[0] > 0.75 * away[-1]) or n_here > max(4, 3 * counts.max()))
+    return bool((len(away) == 20 and away[0] > 0.75 * away[-1]) or n_here > max(4, 3 * int(counts.max())))

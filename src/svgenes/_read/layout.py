@@ -122,7 +122,7 @@ class Spots:
 
 
 def _split(rows: IntArray, labels: Labels | None) -> dict[str | None, IntArray]:
-    return {None: rows} if labels is None else {**labels.split(rows)}
+    return {None: rows} if labels is None else labels.split(rows)
 
 
 def read_layout(data: Data, selection: Selection) -> Spots:
@@ -145,12 +145,12 @@ def _on_tissue(data: Data, table: AnnData, selection: Selection, wanted: BoolArr
     placed, notes = ~without_position(positions.coords), list(positions.notes)
     if not (wanted & placed).any():
         raise ValueError("None of the selected spots has a position.")
-    if n_unplaced := (wanted & ~placed).sum():
+    if n_unplaced := int((wanted & ~placed).sum()):
         notes.append(f"{_spots(n_unplaced)} with a missing or placeholder position left out")
     name, is_off = off_tissue(table, positions.coords, placed) or ("", ~placed)
     # Who selects only the spots off the tissue wants to look at them.
     if (wanted & placed & ~is_off).any():
-        if n_off := (wanted & placed & is_off).sum():
+        if n_off := int((wanted & placed & is_off).sum()):
             notes.append(f"{_spots(n_off)} off the tissue (obs[{name!r}]) left out")
         placed &= ~is_off
     known: dict[str, Any] = {"coords": positions.coords, "frame": positions.frame, "unit": positions.unit}

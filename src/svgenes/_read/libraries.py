@@ -183,14 +183,8 @@ class _Search:
         """A column's labels, if it has several among the rows, and they are not the names of single spots."""
         try:
             labels = read_labels(self.table, name, "library_key")
-        except TypeError:
+        except (TypeError, ValueError):
             return None
-        except ValueError:
-            # Serial sections are often labelled by their depth, such as a distance from bregma.
-            codes, depths = pd.factorize(column(self.table, name, name), sort=True)
-            if depths.dtype.kind != "f" or len(depths) > len(self.rows) / LEAST_SPOTS:
-                return None
-            labels = Labels(codes, tuple(map(str, depths)), name)
         return labels if 1 < labels.count_in(self.rows) <= max(2, len(self.rows) / 2) else None
 
     def _refines(self, fine: Labels, coarse: Labels) -> bool:

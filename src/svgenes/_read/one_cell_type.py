@@ -17,7 +17,7 @@ def read_spots(data: Data, selection: Selection) -> Spots:
         raise ValueError(f"cell_type={selection.cell_type!r} needs cell_type_key, which says where the types are.")
     spots, name = read_layout(data, selection), str(selection.cell_type)
     require_choice("cell_type", name, spots.groups)
-    main = spots.cell_types.codes if spots.cell_types is not None else np.argmax(spots.mixtures, axis=1)
+    main = spots.cell_types.codes if spots.cell_types is not None else np.asarray(spots.mixtures).argmax(axis=1)
     used = spots.used & (main == spots.groups.index(name))
     if not used.any():
         raise ValueError(f"{name!r} is the main cell type of none of the selected spots.")

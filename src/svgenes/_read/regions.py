@@ -100,7 +100,7 @@ def _column_name(key: Any, codes: IntArray) -> str:
 
 def _rows_by_section(spots: "Spots") -> dict[str | None, IntArray]:
     rows = np.flatnonzero(spots.used)
-    return {None: rows} if spots.libraries is None else {**spots.libraries.split(rows)}
+    return {None: rows} if spots.libraries is None else spots.libraries.split(rows)
 
 
 def _by_section(spots: "Spots", key: Any, argument: str, rows: Mapping[str | None, IntArray]) -> dict[str | None, Any]:

@@ -38,7 +38,11 @@ def share_between(coords: FloatArray, labels: IntArray) -> float:
 
 def are_heaped(coords: FloatArray, labels: IntArray) -> bool:
     """Whether the labels all cover much the same place, as fields of view do that each have their own origin."""
-    return share_between(coords, labels) < 0.6 and overlap(coords, labels)
+    if share_between(coords, labels) > 0.6 or not overlap(coords, labels):
+        return False
+    rows = sampled(len(coords), 4000)
+    nearest = KDTree(coords[rows]).query(coords[rows], [3])[1][:, 0]
+    return bool((labels[rows] != labels[rows[nearest]]).mean() > 0.25)
 
 
 def are_even(coords: FloatArray, labels: IntArray) -> bool:

@@ -84,7 +84,8 @@ class Clumps:
         if not self.are_several:
             return False
         sizes = np.bincount(labels)
-        return np.quantile(sizes[sizes > 0], 0.25, method="lower") >= LEAST_SPOTS and not self.share_touching(labels)
+        are_large = bool(np.quantile(sizes[sizes > 0], 0.25, method="lower") >= LEAST_SPOTS)
+        return are_large and not self.share_touching(labels)
 
     def pieces(self) -> Pieces | None:
         """The pieces; None for one tissue, whatever holes, tears, crumbs and stray spots it has."""
