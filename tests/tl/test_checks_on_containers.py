@@ -49,6 +49,30 @@ def test_the_container_does_not_matter(tissue, tmp_path, held):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+def test_names_that_a_spatialdata_could_not_save_are_refused(tissue, tmp_path):
+    tissue.obs["Edge"] = 0.0
+    sdata = in_spatialdata(tissue, tmp_path)
+    svg.tl.detect(sdata, domain_key="domain", key_added="my run")
+    with pytest.raises(ValueError, match=r"cannot save uns\['my markers'\]"):
+        svg.tl.export_markers(sdata, key_added="my markers")
+    with pytest.raises(ValueError, match=r"cannot save var\['a\+b'\]"):
+        svg.tl.modules(sdata, key_added="a+b")
+    with pytest.raises(ValueError, match="beside 'Edge'"):
+        svg.tl.distance(sdata, "domain", to="L1", key_added="edge")
+    assert list(sdata["table"].uns["svg"]) == ["my run"]
+    svg.tl.export_markers(sdata)
+    sdata.write(tmp_path / "sdata.zarr")
+
+
+def test_the_copy_of_a_lazy_table_can_be_written(tissue, tmp_path):
+    svg.tl.detect(tissue, "moran")
+    result = svg.tl.detect(read_lazily(tissue, tmp_path), copy=True)
+    result.write_h5ad(tmp_path / "copy.h5ad")
+    reloaded = ad.read_h5ad(tmp_path / "copy.h5ad")
+    assert (reloaded.X != tissue.X).nnz == 0
+    assert list(svg.get.results(reloaded, "moran").index) == list(svg.get.results(tissue).index)
+
+
 def test_stored_results_are_read_from_a_lazy_table(tissue, tmp_path):
     svg.tl.detect(tissue, domain_key="domain")
     tissue.write_h5ad(tmp_path / "tissue.h5ad")

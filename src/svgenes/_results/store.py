@@ -11,7 +11,6 @@ from anndata import AnnData
 from svgenes._checks import suggest
 from svgenes._model.questions import QUESTIONS
 from svgenes._results.run import Run
-from svgenes._types import BoolArray, FloatArray
 
 FORMAT_VERSION = 1
 UNS_KEY = "svg"
@@ -132,25 +131,6 @@ def _run(key: str, entry: Mapping[str, Any]) -> Run:
     if entry["format_version"] > FORMAT_VERSION:
         raise ValueError(f"The run {key!r} was stored by a newer svgenes (format {entry['format_version']}); upgrade.")
     return Run(_restored(entry["params"]), {name: value for name, value in entry.items() if name not in _RESERVED})
-
-
-def most_genes_seen(table: AnnData) -> int:
-    """The most genes that any stored run had; more than the table has if it was subset since."""
-    runs = [run for run in read_runs(table).values() if "genes" in run.tables and run.info.of_genes]
-    return max((len(run.tables["genes"]) for run in runs), default=0)
-
-
-def stored_size_factors(table: AnnData, used: BoolArray) -> FloatArray | None:
-    """The spots' size factors from the newest run that records them, and had all genes and the ``used`` spots."""
-    n_genes = most_genes_seen(table)
-    for entry in reversed(stored_runs(table).values()):
-        if "size_factor" in entry.get("spots", ()) and len(entry["genes"]) == n_genes:
-            factors = entry["spots"]["size_factor"]
-            if factors.index.is_unique:
-                factors = factors.reindex(table.obs_names)
-            if factors.index.equals(table.obs_names) and factors[used].isna().sum() <= entry["params"]["n_empty_spots"]:
-                return factors.to_numpy(float)
-    return None
 
 
 def is_plain(value: object) -> bool:

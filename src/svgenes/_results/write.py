@@ -1,9 +1,10 @@
 """Writing a tool's result to the user's object."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
+from anndata import AnnData
 
 from svgenes._read.container import is_spatialdata, table_of, target_of
 from svgenes._read.selection import Data
@@ -30,8 +31,10 @@ def write_result(
     on_the_way: Mapping[str, Run] | None = None,
 ) -> "Data | None":
     """Write everything, and under ``key`` the run. Return what the public function returns."""
-    shapes = result.shapes if is_spatialdata(data) else {}
-    _check_shapes(data, shapes)
+    shapes = {}
+    if is_spatialdata(data):
+        _check_names(data, table_of(data, table_key), result)
+        shapes = result.shapes
     target, table = target_of(data, table_key, copied=copy)
     for name, element in shapes.items():
         if element is not None:
@@ -56,7 +59,15 @@ def write_result(
     return target if copy else None
 
 
-def _check_shapes(sdata: Data, shapes: Mapping[str, Any]) -> None:
-    for name in shapes:
-        if name in sdata and name not in sdata.shapes:
-            raise ValueError(f"The SpatialData has an element {name!r} that is no shapes; choose another key_added.")
+def _check_names(sdata: Data, table: AnnData, result: Result) -> None:
+    """Refuse names that an AnnData takes, but with which ``SpatialData.write`` would fail."""
+    elements = [name for _, name, _ in sdata.gen_elements()]
+    present = {"obs": table.obs.columns, "var": table.var.columns, "obsm": table.obsm, "uns": table.uns}
+    for where, taken in (present | {"shapes": elements}).items():
+        for name in getattr(result, where):
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise ValueError(f"A SpatialData cannot save {where}[{name!r}]; use letters, digits, '_', '.' and '-'.")
+            is_another_kind = where == "shapes" and name in elements and name not in sdata.shapes
+            twins = [other for other in taken if other.lower() == name.lower() and (other != name or is_another_kind)]
+            if twins:
+                raise ValueError(f"A SpatialData cannot save {where}[{name!r}] beside {twins[0]!r}; set key_added.")
