@@ -9,13 +9,11 @@ import pandas as pd
 from anndata import AnnData
 
 from svgenes._checks import suggest
-from svgenes._model.questions import QUESTIONS
 from svgenes._results.run import Run
 
 FORMAT_VERSION = 1
 UNS_KEY = "svg"
 
-VAR_COLUMNS = {key: (question.flag, question.prefix) for key, question in QUESTIONS.items()}
 _PUBLISHED_COLUMNS = ("score", "rank", "pval", "padj", "effect")
 _RESERVED = ("format_version", "serial", "params")
 
@@ -68,11 +66,6 @@ def add_runs(table: AnnData, key: str, run: Run, on_the_way: Mapping[str, Run]) 
             _describe_in_var(table, other)
     _describe_in_var(table, run)
     table.uns[UNS_KEY] = runs
-
-
-def write_run(table: AnnData, key: str, run: Run, *, var_category: str | None = None) -> None:
-    """Store a run."""
-    add_runs(table, key, run, {})
 
 
 def _entry(run: Run, serial: int) -> dict[str, Any]:

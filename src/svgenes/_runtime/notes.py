@@ -18,7 +18,10 @@ def taking_notes() -> Iterator[list[str]]:
         _notes.reset(token)
 
 
-def note(text: str) -> None:
-    """Store a sentence with the run that is being made, once."""
-    if (notes := _notes.get()) is not None and text not in notes:
+def note(text: str) -> bool:
+    """Store a sentence with the run that is being made. False if this call has said it before."""
+    notes = _notes.get()
+    is_new = notes is None or text not in notes
+    if notes is not None and is_new:
         notes.append(text)
+    return is_new

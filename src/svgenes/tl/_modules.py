@@ -30,7 +30,7 @@ from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods._base import OK
 
 MODULE_KEY = "svg_module"
-_MOST_GENES = 3000
+_LEAST_GENES, _MOST_GENES = 20, 3000
 _MOST_GENES_GIVEN = 10_000
 _BLOCK = 256
 _MIN_GENES, _MIN_LIKENESS = 5, 0.6
@@ -128,7 +128,9 @@ class Modules(Tool):
 
     def compute(self, call: Call) -> Result:
         inputs = call.read()
-        detected = detected_genes(call, inputs, least=20, most=_MOST_GENES)
+        # Among one type's cells, genes that are not called would be grouped by the neighbours that they leak from.
+        least = _LEAST_GENES if call.spots.selection.cell_type is None else 1
+        detected = detected_genes(call, inputs, least=least, most=_MOST_GENES)
         if len(detected) > _MOST_GENES_GIVEN:
             raise ValueError(f"mask_var selects {len(detected):,} genes; at most {_MOST_GENES_GIVEN:,} are grouped.")
         sections, counts = read_sections(inputs, detected)

@@ -23,6 +23,7 @@ from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result
 from svgenes._results.store import read_run
 from svgenes._types import FloatArray
+from svgenes.datasets._faulty_copies import FAULT_NEEDS, FAULTS, possible_faults, redraw_faulty
 from svgenes.datasets._flat import redraw_flat
 from svgenes.methods import Method
 from svgenes.methods._registry import DEFAULT_METHOD, categories_of, resolve
@@ -30,7 +31,7 @@ from svgenes.methods._registry import DEFAULT_METHOD, categories_of, resolve
 logger = logging.getLogger("svgenes")
 
 OBSERVED, SHUFFLED, DEPTH, CELL_TYPES = "observed", "shuffled", "depth", "cell_types"
-_NULLS = (SHUFFLED, DEPTH, CELL_TYPES)
+_NULLS = (SHUFFLED, DEPTH, CELL_TYPES, *FAULTS)
 
 
 def negative_control(
@@ -75,7 +76,9 @@ def negative_control(
     nulls
         The copies to make; by default all that the data allow. In ``"shuffled"`` whole spots change places within their
         section. In ``"depth"`` counts are redrawn so that the depth map stays and genes have no pattern of their own.
-        ``"cell_types"`` also keeps each gene's rate in each cell type. The last two need raw counts.
+        ``"cell_types"`` also keeps each gene's rate in each cell type. Three more copies add a fault to that:
+        ``"spillover"`` between labelled cells at the section's own rate, the ``"background"`` that control probes
+        measure, and a typical ``"proportion_error"``. All but the first need raw counts.
     cell_type_key
         As in :func:`detect`. With a method that has no cell-type test, it only serves the ``"cell_types"`` copy, which
         then shows how many calls the cell types' arrangement explains.
@@ -128,19 +131,27 @@ class NegativeControl(Tool):
         refuse_drawn_labels(spots.table, spots.selection.domain_key)
         if spots.selection.cell_type_key is not None and request.question != "cell_type":
             call = call.on(replace(spots, selection=request.selection, cell_types=None, mixtures=None, groups=()))
-        needs, share = request.needs, 1 / (1 + len(self.nulls))
+        needs = request.needs
         if self.nulls_named and (redrawn := [kind for kind in self.nulls if kind != SHUFFLED]):
             needs = replace(needs, counts_for=f"nulls={redrawn[0]!r}")
 
         inputs = call.read(needs)
+        impossible = [kind for kind in self.nulls if kind in FAULTS and kind not in possible_faults(inputs, spots)]
+        if impossible and self.nulls_named:
+            raise ValueError(f"nulls={impossible[0]!r} needs {FAULT_NEEDS[impossible[0]]}.")
+        kinds = [kind for kind in self.nulls if kind not in impossible]
+        share = 1 / (1 + len(kinds))
         runs = {OBSERVED: call.test(request, inputs, share=share)}
-        for kind in self.nulls:
+        for kind in kinds:
             random = np.random.default_rng([call.seed, 1 + _NULLS.index(kind)])
             if kind == SHUFFLED:
                 runs[kind] = call.test(request, _shuffled(inputs, random), share=share)
             elif all(piece.section.is_counts and piece.section.kind == "counts" for piece in inputs.pieces):
-                proportions = spots.proportions if kind == CELL_TYPES else None
-                flat = call.on(with_counts(call.spots, redraw_flat(inputs, proportions, random, call.n_jobs)))
+                if kind in FAULTS:
+                    counts = redraw_faulty(kind, inputs, spots, random, call.n_jobs)
+                else:
+                    counts = redraw_flat(inputs, spots.proportions if kind == CELL_TYPES else None, random, call.n_jobs)
+                flat = call.on(with_counts(call.spots, counts))
                 runs[kind] = flat.test(request, flat.read(needs), share=share)
             else:
                 logger.warning("The null copy %r needs raw counts and is left out; pass them with layer=.", kind)
