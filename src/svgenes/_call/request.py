@@ -100,6 +100,7 @@ class Request:
             counts_for=info.key if info.needs_counts else None,
             prefers_counts=info.prefers_counts or not (info.is_published or info.needs_counts),
             published=("totals" if info.adjusts_depth else "nothing") if info.is_published else None,
+            depth_lingers=info.depth_lingers,
             tests_domains=info.category == "domain",
             reads_labels=info.reads_labels,
             graph=info.graph and not self._graph_options,

@@ -22,7 +22,7 @@ from svgenes.methods._base import OK
 
 MASKED = "masked"
 #: The columns that make a call. Where a published preprocessing would mislead, they come from the run with our depth.
-_DECIDING = ("log_pval", "effect", "passes", "selected", "status")
+_DECIDING = ("log_pval", "passes", "selected", "status")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +95,8 @@ def _run_both(
 
 def _with_published(published: Columns, adjusted: Columns) -> Columns:
     columns = adjusted | {name: values for name, values in published.items() if name in adjusted}
+    if "group_effect" in adjusted:  # A fold change must point the way that its call does.
+        columns |= {name: adjusted[name] for name in ("effect", "group_effect") if name in adjusted}
     for prefix in ("", "group_"):
         columns |= {prefix + name: adjusted[prefix + name] for name in _DECIDING if prefix + name in adjusted}
         if (score := adjusted.get(prefix + "score")) is not None:
@@ -235,7 +237,7 @@ def _is_constant(block: Block) -> BoolArray:
     constant = np.diff(block.indptr) == block.shape[0]
     for gene in np.flatnonzero(constant):
         constant[gene] = np.ptp(block.data[block.indptr[gene] : block.indptr[gene + 1]]) == 0
-    return constant
+    return constant | (np.diff(block.indptr) == 0)
 
 
 def _status_of(columns: Columns) -> Array:

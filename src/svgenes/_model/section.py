@@ -16,7 +16,7 @@ from svgenes._types import Array, Block, BoolArray, FloatArray, Graph, IntArray
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-DepthSource = Literal["reference", "auto", "total", "column", "none"]
+DepthSource = Literal["reference", "adjusted", "auto", "total", "column", "none"]
 
 #: With fewer genes, a spot's total is those genes and not its depth, and an empty spot is part of their pattern.
 LEAST_GENES_FOR_DEPTH = 10
@@ -54,7 +54,8 @@ class Section:
     #: What to divide values by: positive, and on the scale of the spots' totals.
     depth: FloatArray
     #: "reference" is the depth that spatial genes cannot distort. Under "auto" ``depth`` holds the totals, or ones if
-    #: the values are not counts, and a method may use its own normalisation. The others are the user's choice.
+    #: the values are not counts, and a method may use its own normalisation. "adjusted" is the reference depth in a
+    #: published method's second run, which makes its calls. The others are the user's choice.
     depth_source: DepthSource = "auto"
     #: Under "reference": the counts of the reference genes, which are noisier than ``depth`` but free of any bias from
     #: smoothing, and the spots' totals. Both are on the scale of ``depth``.
@@ -126,6 +127,10 @@ class Section:
         if not self.is_counts:
             return with_values(block, block.data * (self._median_depth / self.depth[block.indices]))
         scaled = block.data * (total or self._median_depth) / self.depth[block.indices]
+        if log and self.depth_source == "adjusted":
+            # The mean of a logarithm follows depth. This line has the logarithm's scale, and a mean that does not.
+            step = (total or self._median_depth) / self._median_depth
+            return with_values(block, scaled * (np.log1p(step) / step))
         return with_values(block, np.log1p(scaled, out=scaled) if log else scaled)
 
     def raw(self, block: Block) -> Block:

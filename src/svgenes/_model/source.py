@@ -27,7 +27,7 @@ class SharedSource:
 
 #: Opens a section's genes, and frees their memory or scratch files on exit.
 Opener: TypeAlias = Callable[[], AbstractContextManager[GeneSource]]
-#: Changes a block, given its genes' positions. The number of non-zeros must stay.
+#: Changes a block, given its genes' positions.
 BlockChange: TypeAlias = Callable[[Block, IntArray], Block]
 
 

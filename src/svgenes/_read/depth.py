@@ -8,15 +8,19 @@ import numpy as np
 from svgenes._engine.all_genes import AllGenes
 from svgenes._model.section import LEAST_GENES_FOR_DEPTH, Section
 from svgenes._model.source import GeneSource, SectionData, open_changed
+from svgenes._read.needs import Needs
 from svgenes._read.recorded_depth import RecordedDepth
 from svgenes._stats.by_label import label_sums
 from svgenes._tools.background import Background
 from svgenes._tools.depth import denoised, distortion, patch_labels, reference_genes
+from svgenes._tools.even_depth import at_even_depth
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 
 # Keeps a spot in which no reference gene was seen.
 _SHARE_OF_DENOISED = 0.01
 _FEWEST_SPOTS = 4
+#: About this share of the variance of depth is still in a gene after it is divided by depth and logged.
+_LEFT_BY_LOGARITHM = 0.02
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -107,13 +111,25 @@ def is_distorted(section: Section) -> bool:
     return distortion(section.totals, section.reference) > 0.01
 
 
-def misleads(published: SectionData, settled: SectionData, *, divides: bool) -> bool:
-    """Whether flat genes would seem spatial under a published preprocessing, which may or may not divide by totals."""
+def for_published_method(published: SectionData, settled: SectionData, needs: Needs) -> SectionData:
+    """The data as the method's authors prepare it; and where that would make flat genes spatial, as we do too."""
     section = settled.section
     if section.reference is None or section.totals is None:
-        return False
-    if settled.gene_totals is None:
-        return True  # The depth is that of genes which the method cannot see.
-    own = section.totals if divides else np.ones(section.n_spots)
-    # An abundant gene's evidence for the false pattern, in units of its counting noise.
-    return distortion(own, section.reference) * np.quantile(settled.gene_totals[settled.gene_totals > 0], 0.95) > 2
+        return replace(published, follow_tiles=settled.follow_tiles)
+    is_logged = not published.section.is_counts
+    own = section.totals if needs.published == "totals" or is_logged else np.ones(section.n_spots)
+    false_pattern = distortion(own, section.reference)
+    if needs.published == "totals" and not needs.counts_for:
+        uneven = distortion(np.ones(section.n_spots), section.reference)
+        false_pattern = max(false_pattern, uneven * (1 if needs.depth_lingers else _LEFT_BY_LOGARITHM))
+    totals = settled.gene_totals
+    # The product is an abundant gene's evidence for the false pattern. Without totals, the method lacks dropped genes.
+    if totals is not None and section.controls is None and false_pattern * np.quantile(totals[totals > 0], 0.95) < 2:
+        return replace(published, gene_totals=totals, follow_tiles=settled.follow_tiles)
+    section, opener = section.with_depth(depth_source="adjusted"), settled.open
+    if needs.depth_lingers and section.kind == "counts":
+        median = np.median(section.depth)
+        even = partial(at_even_depth, section.depth / median, section.turned[1], section.seed)
+        opener = partial(open_changed, opener, even)
+        section = section.with_depth(depth=np.full(section.n_spots, median), depth_source="reference")
+    return replace(settled, section=section, open=opener, published=published)

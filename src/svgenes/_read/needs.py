@@ -15,6 +15,8 @@ class Needs:
     prefers_counts: bool = False
     #: For a published method, what its authors divide by. It sees the data their way, and ours if that would mislead.
     published: Literal["totals", "nothing"] | None = None
+    #: Whether it sees depth even in normalised values, so that only counts at an even depth will do for its calls.
+    depth_lingers: bool = False
     #: Whether the domains are to be tested, which needs care if they were clustered from these counts.
     tests_domains: bool = False
     reads_labels: bool = False

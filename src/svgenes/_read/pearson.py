@@ -57,7 +57,7 @@ def _counts(residuals: FloatArray, mean: FloatArray, theta: float) -> FloatArray
 
 
 def _first_spots(pair: FloatArray, theta: float) -> tuple[FloatArray, FloatArray] | None:
-    """Some spots in which two genes are both zero, as the ratio of their means is the same in all; and their factors."""
+    """Some spots in which two genes are zero, as the ratio of their means is the same in all; and their factors."""
     means = _mean_given(0, pair, theta)
     ratios = np.log(means[:, 0] / means[:, 1])
     alike = np.abs(ratios[:, None] - ratios) < 1e-5

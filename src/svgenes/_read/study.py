@@ -16,7 +16,7 @@ from svgenes._model.source import SectionData
 from svgenes._read.annotations import read_mask, read_size_factors
 from svgenes._read.clusters import with_clusters_held_out
 from svgenes._read.controls import read_controls, read_fields, read_other_controls
-from svgenes._read.depth import DepthReader, is_distorted, misleads
+from svgenes._read.depth import DepthReader, for_published_method, is_distorted
 from svgenes._read.layout import SectionRows, Spots
 from svgenes._read.modalities import read_modalities
 from svgenes._read.needs import Needs
@@ -207,7 +207,7 @@ class _Modality:
             if values.kind == "corrected" and is_distorted(section):
                 raise ValueError(
                     f"The values are {values.found}, and strong spatial genes have distorted that correction, so flat "
-                    "genes would be called. Put the raw counts in adata.layers['counts'], or name their layer with layer=."
+                    "genes would be called. Put the raw counts in adata.layers['counts'], or name their layer."
                 )
             if section.controls is not None:
                 self.choices["n_control_probes"] = section.controls.shape[1]
@@ -218,11 +218,10 @@ class _Modality:
         return settled
 
     def _for_published(self, published: SectionData, settled: SectionData) -> SectionData:
-        divides = self.reader.needs.published == "totals" or not published.section.is_counts
-        if not misleads(published, settled, divides=divides):
-            return replace(published, gene_totals=settled.gene_totals, follow_tiles=settled.follow_tiles)
-        self.notes["the method's own normalisation would mislead, so calls use the depth of reference genes"] = None
-        return replace(settled, published=published)
+        piece = for_published_method(published, settled, self.reader.needs)
+        if piece.published is not None:
+            self.notes["the method's own normalisation would mislead, so calls use the depth of reference genes"] = None
+        return piece
 
     def _described(
         self, pieces: list[SectionData], values: Values, recorded: RecordedDepth | None = None

@@ -53,7 +53,7 @@ def as_given(matrix: Matrix) -> Values:
 
 
 def understand_values(table: AnnData, selection: Selection, matrix: Matrix) -> Values:
-    """Take the kind that the user states, or infer it. Counts kept in a layer stand in for an ``X`` that has lost them."""
+    """Take the kind that the user states, or infer it. A layer of counts stands in for an ``X`` that lost them."""
     values = _understood(table, selection, matrix)
     if (
         values.kind in {"corrected", "detections", "residuals"}

@@ -11,23 +11,12 @@ from anndata import AnnData
 from svgenes._read.annotations import column, read_labels
 from svgenes._results.run import Run
 from svgenes._results.store import stored_runs
-from svgenes._types import FloatArray, IntArray
+from svgenes._types import IntArray
 
 
 def as_labels(codes: IntArray, names: Sequence[str]) -> pd.Categorical:
     """Labels as scanpy keeps them; -1 is missing."""
     return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
-
-
-def write_labels(table: AnnData, axis: str, name: str, labels: pd.Categorical) -> None:
-    """Add a column of labels to ``obs`` or ``var``, dropping the colours of the labels that it replaces."""
-    getattr(table, axis)[name] = labels
-    table.uns.pop(f"{name}_colors", None)
-
-
-def write_maps(table: AnnData, name: str, values: FloatArray, columns: Sequence[str]) -> None:
-    """Add spots x columns to ``obsm``."""
-    table.obsm[name] = pd.DataFrame(values.astype(np.float32), table.obs_names, pd.Index(columns, dtype=object))
 
 
 def partition_digest(labels: pd.Categorical | pd.Series) -> str:

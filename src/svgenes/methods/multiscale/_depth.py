@@ -3,7 +3,6 @@
 import numpy as np
 
 from svgenes._space.neighbors import nearest_neighbors
-from svgenes._stats.by_label import label_sums  # noqa: F401
 from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods import Genes, Section
 from svgenes.methods.multiscale._noise import Depth
@@ -14,7 +13,7 @@ _NEIGHBORS = 12
 _RELIABLE = 0.7
 
 
-def estimate_depth(section: Section, genes: Genes, order: object = None) -> Depth:
+def estimate_depth(section: Section, genes: Genes) -> Depth:
     """The section's depth in the form that the test takes."""
     size = section.depth if section.reference is None else section.reference
     totals, traces = size if section.totals is None else section.totals, []

@@ -3,18 +3,12 @@
 import numpy as np
 
 from svgenes._space.frame import typical_spacing
-from svgenes._types import FloatArray, IntArray
 from svgenes.methods import Section
 from svgenes.methods.multiscale._pyramid import Pyramid, build_pyramid
 
 _MANY_SPOTS = 50_000
 _MAX_NODES = 2**20
 _COUNTS_PER_NODE = 20
-
-
-def frame_and_order(section: Section) -> tuple[FloatArray, IntArray]:
-    """Coordinates, and an order in which every run of spots is compact, that turn with the tissue."""
-    return section.turned
 
 
 def lay_pyramid(

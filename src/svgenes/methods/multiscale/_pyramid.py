@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._runtime.jit import kernel
-from svgenes._space.frame import GOLDEN, typical_spacing  # noqa: F401
+from svgenes._space.frame import GOLDEN
 from svgenes._space.order import z_curve_keys
 from svgenes._types import FloatArray, IntArray
 

@@ -14,6 +14,7 @@ from svgenes.methods.multiscale import _pyramid_kernels as kernels
 from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
 
 _SMALL = 0.02
+_MOST_EXACT_COLUMNS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,7 @@ def level_traces(
     cells = level.starts.astype(np.uint64), level.corners
     n_nodes, width = level.neighbors.shape
 
-    def gram(weights: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def gram(weights: FloatArray, basis: FloatArray = basis) -> tuple[FloatArray, FloatArray]:
         stencil, mixed = np.zeros((n_nodes, width)), np.zeros((n_nodes, basis.shape[1]))
         kernels.gram(*cells, *features, weights, basis, axes, stencil, mixed)
         return stencil, mixed
@@ -98,7 +99,8 @@ def level_traces(
     stencils, halves = [stencil], [b / 2]
     # Where many spots share a node, the triples that repeat a spot are a small correction, and need no pass.
     is_crowded = squares < _SMALL * trace**2 / n_nodes
-    for weights in [*(variance * column for column in noise_basis.T), *([] if is_crowded else [listed * variance**2])]:
+    exact = noise_basis if noise_basis.shape[1] <= _MOST_EXACT_COLUMNS else noise_basis[:, :0]
+    for weights in [*(variance * column for column in exact.T), *([] if is_crowded else [listed * variance**2])]:
         stencil, mixed = gram(weights)
         stencils.append(stencil)
         halves.append(root[:, None] * mixed - b @ (basis.T @ (weights[:, None] * basis)) / 2)
@@ -117,11 +119,18 @@ def level_traces(
         + np.vdot(overlap, 3 * b.T @ moved[0] - overlap @ overlap)
     )
     repeats = squares * cube / products[0, 0] if is_crowded else products[0, -1]
-    noise_pairs = products[1:, 1:][: noise_basis.shape[1], : noise_basis.shape[1]]
-    if noise_basis.size:
-        own = noise_basis * (listed * variance)[:, None]
+    noise_pairs, pairs = products[1:, 1:][: exact.shape[1], : exact.shape[1]], products[0, 0] - squares
+    own = noise_basis * (listed * variance)[:, None]
+    if exact.size:
         noise_pairs = noise_pairs - own.T @ own
-    pairs = products[0, 0] - squares
+    elif noise_basis.size:
+        # Projecting the covariates out of every column's stencil takes memory in their square. It removes about the
+        # same share of each, so the stencils are multiplied as they are and scaled to agree with ``pairs``.
+        plain = np.array([gram(variance * column, basis[:, :1].copy())[0] for column in noise_basis.T])
+        plain *= root[:, None] * root[level.neighbors]
+        noise_pairs = _inner(plain, plain)
+        noise_pairs *= products[0, 0] * noise_basis[0, 0] ** 2 / noise_pairs[0, 0]
+        noise_pairs -= own.T @ own
     drawn = sample.places, sample.cells, sample.weight
     cubes = kernels.sum_of_cubes(*drawn, level.corners, *features, variance, basis, node_weights, shift, axes)
     return LevelMoments(
