@@ -114,6 +114,21 @@ def test_a_cell_type_and_covariates_set_composition_aside():
         assert found["effect"].iloc[1] < 0.5
 
 
+def test_molecules_from_neighbouring_cells_are_no_gradient_of_a_type():
+    adata, rng = tissue(n_spots=5000, n_others=0, planted=("falling",) * 2), np.random.default_rng(6)
+    is_tumour = rng.random(adata.n_obs) < 0.9 * special.expit((60 - adata.obs["d"].to_numpy()) / 10)
+    counts = adata.X.toarray()
+    counts[is_tumour, 0] = 0
+    counts[:, 2:12] *= 10 * is_tumour[:, None]
+    neighbors = KDTree(adata.obsm["spatial"]).query(adata.obsm["spatial"], [2, 3, 4])[1]
+    adata.X = rng.poisson(0.8 * counts + 0.2 * counts[neighbors].mean(axis=1)).astype(np.float32)
+    adata.obs["type"] = pd.Categorical(np.where(is_tumour, "tumour", "T"))
+    found = results(adata, cell_type_key="type", cell_type="T")
+    assert (found["padj"][:12] < 0.05).all()
+    assert list(found["from_neighbors"][:12]) == [False] * 2 + [True] * 10
+    assert list(np.flatnonzero(found["significant"])) == [0, 1]
+
+
 @pytest.fixture(scope="module")
 def study():
     """Two genes fall in one condition and rise in the other. Sections differ in depth, and one is cut short."""

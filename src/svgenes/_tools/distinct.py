@@ -28,19 +28,20 @@ def shared_variance(parts: Iterable[tuple[Section, Block]]) -> tuple[FloatArray,
 
 
 def curve_variance(curves: FloatArray, errors: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The same for smoothed curves, from conditions x genes x bins. Smoothing leaves about a tenth of the noise."""
+    """The same for smoothed curves, from conditions x genes x bins, in units of their noise before smoothing."""
     known = ~np.isnan(curves)
     levels = np.nansum(curves, axis=2, keepdims=True) / np.maximum(known.sum(axis=2, keepdims=True), 1)
-    centred = np.hstack(list(np.where(known, curves - levels, 0)))
-    return centred @ centred.T, np.nansum(errors**2, axis=(0, 2)) / 10
+    noise = np.sqrt(np.maximum(np.nansum(errors**2, axis=(0, 2)), 1e-300))
+    centred = np.hstack(list(np.where(known, curves - levels, 0))) / noise[:, None]
+    return centred @ centred.T, np.full(len(noise), 0.25)
 
 
-def distinct_first(covariance: FloatArray, error: FloatArray, n_genes: int, *, are_counts: bool) -> IntArray:
+def distinct_first(covariance: FloatArray, error: FloatArray, n_genes: int, *, same_unit: bool) -> IntArray:
     """Of genes in order of rank, take the first, and then each time the strongest that is unlike all those taken."""
     variance = np.maximum(np.maximum(np.diag(covariance), error), np.finfo(float).tiny)
     doubt = np.where(error > 0, _STANDARD_ERRORS * error / variance, 1)
     strength = (np.arange(len(variance)) + _RANK_OFFSET) ** -_RANK_POWER
-    if are_counts:  # Other values have units of their own, so their variances cannot be compared.
+    if same_unit:
         strength *= variance**_VARIANCE_POWER
     taken, likeness = [0], np.zeros(len(variance))
     while len(taken) < min(n_genes, len(variance)):

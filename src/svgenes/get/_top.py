@@ -159,7 +159,7 @@ def _by_main_type(spots: Spots) -> Spots:
 def _distinct_profiles(run: Run, rows: pd.DataFrame, n_genes: int) -> pd.DataFrame:
     """Along an axis, a gene's pattern is its curve and not its map."""
     profiles = profiles_of(run, rows["row"].to_numpy()[:_MOST_CANDIDATES])
-    taken = distinct_first(*curve_variance(profiles.fitted, profiles.errors), n_genes, are_counts=False)
+    taken = distinct_first(*curve_variance(profiles.fitted, profiles.errors), n_genes, same_unit=True)
     return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])
 
 
@@ -180,5 +180,5 @@ def _distinct(inputs: Inputs, group: str | None, rows: pd.DataFrame, n_genes: in
 
     covariance, error = shared_variance(parts())
     order = np.searchsorted(ascending, candidates)
-    taken = distinct_first(covariance[order][:, order], error[order], n_genes, are_counts=pieces[0].section.is_counts)
+    taken = distinct_first(covariance[order][:, order], error[order], n_genes, same_unit=pieces[0].section.is_counts)
     return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])

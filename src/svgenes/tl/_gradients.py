@@ -8,11 +8,13 @@ import pandas as pd
 
 from svgenes._call.call import Call
 from svgenes._call.pipeline import Tool, run_tool
+from svgenes._call.reading import read_inputs
 from svgenes._engine.run import Outcome, run_method
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
 from svgenes._model.questions import Question
 from svgenes._read.axis import StandIns, read_axis
+from svgenes._read.one_cell_type import read_spots
 from svgenes._read.replicates import Replicates, read_replicates
 from svgenes._read.selection import Data, FeatureKey, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
@@ -20,10 +22,11 @@ from svgenes._results.run import Result
 from svgenes._results.store import read_runs
 from svgenes._runtime.messages import report
 from svgenes._tools.axis import N_BINS, Axis
+from svgenes._tools.borrowed_gradients import borrowed
 from svgenes._tools.gradients import AlongAxis, gene_columns, joined
 from svgenes._tools.profile_differences import compare_profiles, largest_difference
 from svgenes._tools.profiles import Measured, Profiles, ratio
-from svgenes._types import BoolArray, Columns, FloatArray
+from svgenes._types import BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods._base import OK
 
 
@@ -67,7 +70,8 @@ def gradients(
         A column of ``obs`` with numbers or ordered categories, such as one from :func:`distance` or
         :func:`learn_axis`. Spots without a value are left out.
     cell_type_key, cell_type
-        Test the cells of this one type.
+        Test the cells of this one type. A gene is not called if molecules that spill over from the neighbouring cells
+        would explain its curve; the column ``from_neighbors`` marks those.
     condition_key
         A column of ``obs`` that gives each section's condition. The run then tests whether a gene's profile differs
         between the conditions, each of which needs two replicates or more.
@@ -135,8 +139,14 @@ class Gradients(Tool):
         sections = _measure(call, inputs, axis, along, stand_ins)
         if replicates is not None:
             sections = {name: sections[name] for name in replicates.of_section}
-        tables = _Tables(inputs, self.rule, positions)
         profiles = Profiles.of(list(sections.values()))
+        has_neighbors = call.spots.selection.cell_type is not None and profiles.are_counts
+        flags = (
+            _from_neighbors(call, profiles, np.where(used, axis.bins(np.nan_to_num(along)), -1))
+            if has_neighbors
+            else {}
+        )
+        tables = _Tables(inputs, self.rule, positions, flags)
         columns = gene_columns(list(sections.values()), profiles, positions)
         stored = {"profiles": tables.profiles({"": profiles})}
         if replicates is not None:
@@ -206,6 +216,18 @@ def _measure(
     return sections
 
 
+def _from_neighbors(call: Call, profiles: Profiles, bins: IntArray) -> Columns:
+    """Flag the genes whose curve in one cell type is that of the other cells around it, and keep them uncalled."""
+    everyone = read_spots(
+        call.spots.data, replace(call.spots.selection, cell_type_key=None, cell_type=None, covariates=None)
+    )
+    inputs, flags = read_inputs(everyone, n_jobs=call.n_jobs), np.zeros(len(profiles.depth), bool)
+    for own in (inputs, *inputs.others):
+        if len(genes := np.flatnonzero(own.roles.wanted & profiles.depth.any(axis=1))):
+            flags[genes] = borrowed(profiles, own.pieces, bins, genes)
+    return {"from_neighbors": flags, "passes": ~flags}
+
+
 @dataclass(frozen=True, eq=False)
 class _Tables:
     """Turns results into the tables that are stored."""
@@ -214,10 +236,12 @@ class _Tables:
     rule: SignificanceRule
     #: The mean place of each bin's spots on the axis.
     positions: FloatArray
+    #: Columns that hold for a gene in every table.
+    flags: Columns
 
     def genes(self, columns: Columns) -> pd.DataFrame:
         control = np.any([own.roles.control for own in (self.inputs, *self.inputs.others)], axis=0)
-        return gene_table(rank_and_flag(columns, control, self.rule), self.inputs.genes)
+        return gene_table(rank_and_flag(columns | self.flags, control, self.rule), self.inputs.genes)
 
     def tests(self, by: str, sections: Mapping[str, Sequence[Measured]]) -> pd.DataFrame:
         """A family of tests for each set of sections."""
