@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     arguments = report.add_argument_group("what the data hold", argument_default=argparse.SUPPRESS)
     for name, text in _REPORT_ARGUMENTS.items():
         arguments.add_argument(f"--{name.replace('_', '-')}", metavar="NAME", help=text)
-    arguments.add_argument("--n-domains", type=int, metavar="NUMBER", help="how many domains to draw")
+    arguments.add_argument(
+        "--n-domains", type=int, metavar="NUMBER", help="how many domains; by default the data decide"
+    )
     report.set_defaults(run=_report)
 
     demo = commands.add_parser("demo", help="simulate a tissue, find its genes and draw them")

@@ -60,7 +60,7 @@ def first_look(data: Data, given: Mapping[str, Any]) -> list[str]:
     if "domain_key" in given:
         step("domain", "Domains", tl.detect, "domain_key")
     else:
-        step("domain", "Domains", tl.domain_markers, "n_domains")
+        step("domain", "Domains", partial(tl.domain_markers, n_domains="auto"), "n_domains")
     column_step("cell_type", "Cell types", tl.detect, "cell_type_key")
     if "along" in given:
         step("gradient", "Gradients", tl.gradients, "along")

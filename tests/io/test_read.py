@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -147,6 +148,25 @@ def test_stereoseq(tmp_path, header):
     assert adata.to_df().to_dict("list") == {"Mbp": [5, 0], "Plp1": [0, 7]}
     assert adata.obsm["spatial"].tolist() == [[12.5, 12.5], [37.5, 62.5]]
     assert svg.io.read(tmp_path, bin_size=200).n_obs == 1
+
+
+def test_stereoseq_in_hdf5(tmp_path):
+    genes = [(b"E1", b"Mbp", 0, 2), (b"E2", b"Absent", 2, 0), (b"E3", b"Plp1", 2, 1)]
+    with h5py.File(tmp_path / "chip.tissue.gef", "w") as file:
+        columns = [("geneID", "S64"), ("geneName", "S64"), ("offset", "u4"), ("count", "u4")]
+        file["geneExp/bin1/gene"] = np.array(genes, columns)
+        rows = [(0, 49, 200), (49, 0, 200), (50, 100, 7)]
+        file["geneExp/bin1/expression"] = np.array(rows, [("x", "i4"), ("y", "i4"), ("count", "u1")])
+    adata = svg.io.read(tmp_path)
+    assert adata.to_df().to_dict("list") == {"Mbp": [400, 0], "Plp1": [0, 7]}
+    assert adata.obsm["spatial"].tolist() == [[12.5, 12.5], [37.5, 62.5]]
+
+
+def test_merscope_with_the_samples_name_last(tmp_path):
+    for name, shift in (("S1R1", 0), ("S1R2", 5)):
+        COUNTS.to_csv(tmp_path / f"brain_cell_by_gene_{name}.csv")
+        (POSITIONS + shift).add_prefix("center_").to_csv(tmp_path / f"brain_cell_metadata_{name}.csv")
+    assert_is_the_example(svg.io.read(tmp_path / "brain_cell_by_gene_S1R1.csv"))
 
 
 FORMS = {

@@ -122,7 +122,8 @@ def _decimal_mark(path: Path, rows: list[list[str]]) -> str:
 def read_frame(path: Path, *, text: bool = False) -> pd.DataFrame:
     """A whole text or Parquet table. Columns without a name are numbered; ``text`` keeps the first one as written."""
     if path.suffix.lower() == ".parquet":
-        return pd.read_parquet(path)
+        frame = pd.read_parquet(path)
+        return frame.reset_index(drop=frame.index.name is None and frame.index.dtype.kind == "i")
     table = TextTable.of(path, header_is_optional=True)
     options: dict[str, Any] = {"sep": r"\s+" if table.separator == " " else table.separator, "decimal": table.decimal}
     # A label may be NA or None, so only an empty field is missing.

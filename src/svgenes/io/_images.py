@@ -1,6 +1,7 @@
 """Tissue images, kept small and in the layout of ``uns["spatial"]`` that scanpy and squidpy draw."""
 
 import gzip
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ def read_picture(path: Path) -> Array:
     """A PNG or JPEG file, perhaps gzipped, as rows x columns x (red, green, blue)."""
     from PIL import Image
 
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as stream, Image.open(stream) as picture:
-        return np.asarray(picture.convert("RGB"))
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
 
 
 def read_microscopy(path: Path) -> tuple[Array, float, float | None]:
@@ -32,8 +33,8 @@ def read_microscopy(path: Path) -> tuple[Array, float, float | None]:
         page = next((level for level in reversed(levels) if max(level.shape[:2]) >= _SIDE), full)
         step = -(-max(page.shape[:2]) // _SIDE)
         # A mosaic without a pyramid may take many gigabytes, and is never held in memory.
-        pixels = tifffile.memmap(path, page=0, mode="r") if page is full and page.is_memmappable else None
-        pixels = page.asarray(out="memmap") if pixels is None else pixels
+        is_plain = page is full and page.is_memmappable
+        pixels = tifffile.memmap(path, page=0, mode="r") if is_plain else page.asarray(out="memmap")
         stated = re.search(r'PhysicalSizeX="([\d.eE-]+)"', full.description)
         return np.array(pixels[::step, ::step]), step * full.shape[1] / page.shape[1], stated and float(stated[1])
 

@@ -88,7 +88,7 @@ def read_count_table(table: TextTable, keys: Sequence[int] = (0,)) -> tuple[Any,
     columns = [number for number, name in enumerate(table.names) if name and number not in keys]
     # numpy, as pandas takes eight times as long where a table has a column for each spot.
     layout = np.dtype([("keys", object, (len(keys),)), ("counts", np.float32, (len(columns),))])
-    options = {"delimiter": table.separator.strip(" ") or None, "quotechar": '"', "comments": None, "ndmin": 1}
+    options: dict[str, Any] = {"delimiter": table.separator.strip(" ") or None, "quotechar": '"', "comments": None}
     blocks, row_keys = [], []
     with table.body() as stream:
         filled = (line for line in stream if line.strip(f'{table.separator}" \t\n'))
@@ -100,7 +100,7 @@ def read_count_table(table: TextTable, keys: Sequence[int] = (0,)) -> tuple[Any,
                     )
             parsed = [line.replace(",", ".") for line in lines] if table.decimal == "," else lines
             try:
-                rows = np.loadtxt(parsed, layout, usecols=[*keys, *columns], **options)
+                rows = np.loadtxt(parsed, layout, usecols=[*keys, *columns], ndmin=1, **options)
             except ValueError:
                 rows = None
             if rows is None or not np.isfinite(rows["counts"]).all():

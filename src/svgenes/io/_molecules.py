@@ -16,6 +16,7 @@ from scipy import sparse
 from svgenes._checks import require_number
 from svgenes._read.container import is_spatialdata
 from svgenes._types import Array, FloatArray, IntArray
+from svgenes.io._containers import open_hdf5
 from svgenes.io._delimited import TextTable
 from svgenes.io._plain import named_axes, plain_name
 from svgenes.io._sample import as_names, describe_source, labelled
@@ -49,7 +50,7 @@ def bin_molecules(molecules: Any, size: float | None = None) -> AnnData:
     Parameters
     ----------
     molecules
-        A table with a row for each molecule: a DataFrame, the path of a Parquet, CSV or GEM file, the points of a
+        A table with a row for each molecule: a DataFrame, the path of a Parquet, CSV, GEM or GEF file, the points of a
         SpatialData, or a SpatialData that has one element of points. It needs the columns ``gene``, ``x`` and ``y``,
         or their names in Xenium, CosMx, MERSCOPE or Stereo-seq files. A column ``count`` or ``MIDCount`` says how many
         molecules a row stands for. Where there is a column ``qv``, rows below 20 are left out, as Xenium does.
@@ -190,6 +191,9 @@ class Reader:
 
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
+        if path.suffix.lower() == ".gef":
+            yield from _gef_frames(path)
+            return
         try:
             if path.suffix.lower() == ".parquet":
                 for part in sorted(path.rglob("*.parquet")) if path.is_dir() else [path]:
@@ -217,6 +221,19 @@ class Reader:
                 yield from _gathered(batches, roles)
         except (pa.ArrowInvalid, OSError) as error:
             raise ValueError(f"{path} could not be read as a table of molecules: {error}") from None
+
+
+def _gef_frames(path: Path) -> Iterator[pd.DataFrame]:
+    """Stereo-seq's HDF5 file lists (x, y, count) gene by gene, and the row at which each gene starts."""
+    with open_hdf5(path) as file:
+        if "geneExp/bin1" not in file:
+            raise ValueError(f"{path} has no counts for single nanoballs (geneExp/bin1). Use the chip's tissue.gef.")
+        genes, rows = file["geneExp/bin1/gene"][:], file["geneExp/bin1/expression"]
+        codes, names = pd.factorize(as_names(genes[_named(genes.dtype.names, _GENE_COLUMNS)]))
+        for start in range(0, len(rows), _BATCH):
+            frame = pd.DataFrame(rows[start : start + _BATCH])
+            owners = np.searchsorted(genes["offset"], np.arange(start, start + len(frame)), side="right") - 1
+            yield frame.assign(gene=pd.Categorical.from_codes(codes[owners], names))
 
 
 def _gathered(batches: Iterable[Any], roles: dict[Any, str]) -> Iterator[pd.DataFrame]:

@@ -22,7 +22,7 @@ from svgenes.io._delimited import TextTable
 from svgenes.io._images import image_entry
 from svgenes.io._molecules import bin_molecules, holds_molecules
 from svgenes.io._plain import read_plain
-from svgenes.io._sample import Sample, describe_source, files_ending
+from svgenes.io._sample import Sample, describe_source, files_ending, own_part
 
 #: How a file of counts ends, and who reads it. Where a folder has several, the first in this list is read.
 _READERS: dict[str, Callable[[Sample], AnnData]] = {
@@ -33,15 +33,15 @@ _READERS: dict[str, Callable[[Sample], AnnData]] = {
     "cell_feature_matrix.h5": _vendors.read_xenium,
     "cell_feature_matrix": _vendors.read_xenium,
     "exprMat_file.csv": _vendors.read_cosmx,
-    "cell_by_gene.csv": _vendors.read_merscope,
+    "cell_by_gene*.csv": _vendors.read_merscope,
     "MoleculesPerMatchedBead.mtx": _vendors.read_beads,
     "MappedDGEForR.csv": _vendors.read_beads,
     "digital_expression.txt": _vendors.read_beads,
     "matrix.mtx": _vendors.read_visium,
 }
-_GEM = ("tissue.gem", ".gem")
+_STEREOSEQ = ("tissue.gem", "tissue.gef", ".gem", ".gef")
 _MOLECULES = ("transcripts.parquet", "transcripts.csv", "tx_file.csv")
-_ENDINGS = (*_READERS, *_GEM, ".h5ad", *_MOLECULES)
+_ENDINGS = (*_READERS, *_STEREOSEQ, ".h5ad", *_MOLECULES)
 #: The bin size of Visium HD that 10x recommends, in µm.
 _HD_BIN = 8
 #: How far below the given folder a vendor's own may lie, as in ``run/outs/feature_expression``.
@@ -116,7 +116,7 @@ def read_data(
         return read_zarr(path)
     sample = _sample_at(path, bin_size)
     counts, ending = sample.counts, _ending_of(sample.counts)
-    if positions is None and ending in _GEM:
+    if positions is None and ending in _STEREOSEQ:
         return _vendors.read_stereoseq(sample, bin_size)
     if positions is None and (ending in _MOLECULES or _lists_molecules(counts)):
         return bin_molecules(counts, bin_size)
@@ -140,12 +140,12 @@ def read_data(
 def _existing(path: str | PathLike[str]) -> Path:
     if not (found := Path(path).expanduser()).exists():
         raise FileNotFoundError(f"{found} does not exist.")
-    if found.suffix.lower() in (".gef", ".loom", ".rds", ".rda", ".xls", ".xlsx", ".zip", ".tar", ".tgz") or (
+    if found.suffix.lower() in (".loom", ".rds", ".rda", ".xls", ".xlsx", ".zip", ".tar", ".tgz") or (
         found.name.endswith(".tar.gz")
     ):
         raise ValueError(
             f"{found}: this kind of file is not read. Unpack an archive; save a spreadsheet as CSV, "
-            "a Stereo-seq GEF as GEM, and any other object as .h5ad."
+            "and any other object as .h5ad."
         )
     return found
 
@@ -158,8 +158,7 @@ def _refuse_bin_size(bin_size: float | None, path: Path) -> None:
 
 
 def _ending_of(path: Path) -> str | None:
-    name = path.name.lower().removesuffix(".gz")
-    return next((ending for ending in _ENDINGS if name.endswith(ending.lower())), None)
+    return next((ending for ending in _ENDINGS if own_part(path.name, ending) is not None), None)
 
 
 def _lists_molecules(path: Path) -> bool:

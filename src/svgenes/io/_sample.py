@@ -17,15 +17,24 @@ from svgenes.io._delimited import as_numbers
 SOURCE_KEY = "svg_source"
 
 
+def own_part(name: str, ending: str) -> str | None:
+    """What a file's name has besides this ending and any ``.gz``; None if it ends otherwise.
+
+    A ``*`` in the ending stands for a sample's name, where the vendor may put it last.
+    """
+    pattern = re.escape(ending).replace(r"\*", "([_-].*)?")
+    match = re.fullmatch(rf"(.*?)[_.-]?{pattern}(?:\.gz)?", name, re.IGNORECASE)
+    return None if match is None else "".join(match.groups("")).strip("_-")
+
+
 def files_ending(folder: Path, *endings: str) -> dict[Path, str]:
-    """The files whose names end in the first of these that occurs, perhaps with ``.gz``, and what precedes it."""
-    paths = sorted(path for path in folder.glob("[!.]*") if path.exists())
+    """The files whose names have the first of these endings that occurs, each with the rest of its name."""
+    paths = {path for path in folder.glob("[!.]*") if path.exists()}
+    # A file that was unpacked beside its archive counts once.
+    paths = {path for path in paths if path.suffix != ".gz" or path.with_suffix("") not in paths}
     for ending in endings:
-        pattern = re.compile(rf"(.*?)[_.-]?{re.escape(ending)}(\.gz)?", re.IGNORECASE)
-        found = {path: match[1] for path in paths if (match := pattern.fullmatch(path.name))}
-        if found:
-            return {path: prefix for path, prefix in found.items() if Path(str(path).removesuffix(".gz")) not in found
-                    or path.suffix != ".gz"}  # fmt: skip
+        if found := {path: own for path in sorted(paths) if (own := own_part(path.name, ending)) is not None}:
+            return found
     return {}
 
 

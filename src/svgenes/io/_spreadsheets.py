@@ -41,7 +41,8 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
     """
     import xlsxwriter
 
-    outline, rows_of = io.BytesIO(), {}
+    outline = io.BytesIO()
+    rows_of: dict[str, pd.DataFrame] = {}
     with xlsxwriter.Workbook(outline, {"in_memory": True}) as book:
         bold = book.add_format({"bold": True})
         for title, table in tables.items():

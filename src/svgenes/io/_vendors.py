@@ -38,17 +38,19 @@ def _read_json(path: Path) -> dict[str, Any]:
         return json.load(stream)
 
 
-def _by_first_column(path: Path) -> pd.DataFrame:
+def _by_name(path: Path) -> pd.DataFrame:
+    """A table of spots or cells, indexed by the vendor's column of names, or else by the first."""
     frame = read_frame(path, text=True)
-    return frame.iloc[:, 1:].set_axis(as_names(frame.iloc[:, 0]))
+    names = next((name for name in ("barcode", "cell_id", "EntityID") if name in frame), frame.columns[0])
+    return frame.drop(columns=[names]).set_axis(as_names(frame[names]))
 
 
 def read_visium(sample: Sample) -> AnnData:
     """Space Ranger's ``outs``, or one bin size of Visium HD. Positions are pixels of the full-resolution image."""
-    folders = ("spatial", ".", f"{sample.prefix}_spatial")
+    folders: tuple[str, ...] = ("spatial", ".", f"{sample.prefix}_spatial")
     endings = ("tissue_positions.parquet", "tissue_positions.csv", "tissue_positions_list.csv")
     path = sample.require("the spots' positions", *endings, folders=folders)
-    spots = _by_first_column(path).rename(columns=dict(enumerate(SPACE_RANGER_COLUMNS)))
+    spots = _by_name(path).rename(columns=dict(enumerate(SPACE_RANGER_COLUMNS)))
     adata = sample.place(read_matrix(sample), spots, ["pxl_col_in_fullres", "pxl_row_in_fullres"], path)
     if "in_tissue" in adata.obs and not (is_inside := adata.obs["in_tissue"].to_numpy() == 1).all() and is_inside.any():
         sample.notes.append(f"{(~is_inside).sum():,} spots that Space Ranger marks as off the tissue were left out.")
@@ -75,7 +77,7 @@ def read_visium(sample: Sample) -> AnnData:
 def read_xenium(sample: Sample) -> AnnData:
     """A Xenium output bundle. Positions are the cells' centroids in µm."""
     path = sample.require("the cells' positions", "cells.parquet", "cells.csv")
-    adata = sample.place(read_matrix(sample), _by_first_column(path), ["x_centroid", "y_centroid"], path)
+    adata = sample.place(read_matrix(sample), _by_name(path), ["x_centroid", "y_centroid"], path)
     # The nuclear stain: a file in a folder from version 2 on, renamed in version 4.
     endings = (
         "ch0000_dapi.ome.tif",
@@ -97,9 +99,9 @@ def read_xenium(sample: Sample) -> AnnData:
 
 def read_merscope(sample: Sample) -> AnnData:
     """One region of a MERSCOPE run. Positions are the cells' centres in µm."""
-    path = sample.require("the cells' positions", "cell_metadata.csv")
+    path = sample.require("the cells' positions", "cell_metadata*.csv")
     matrix, cells, genes = read_count_table(TextTable.of(sample.counts))
-    adata = sample.place(labelled(matrix, cells[0], genes), _by_first_column(path), ["center_x", "center_y"], path)
+    adata = sample.place(labelled(matrix, cells[0], genes), _by_name(path), ["center_x", "center_y"], path)
     transform = sample.find("micron_to_mosaic_pixel_transform.csv", folders=("images", "."))
     planes = sorted((sample.counts.parent / "images").glob("mosaic_DAPI_z*.tif"))
     if transform and planes:
@@ -136,8 +138,8 @@ def read_beads(sample: Sample) -> AnnData:
 
 
 def read_stereoseq(sample: Sample, bin_size: float | None) -> AnnData:
-    """A GEM file, summed into bins of ``bin_size`` x ``bin_size`` nanoballs. Positions are the bins' centres in µm."""
-    header = "\n".join(TextTable.of(sample.counts).preamble)
+    """A GEM or GEF file, summed into bins of ``bin_size`` nanoballs a side. Positions are their centres in µm."""
+    header = "" if sample.counts.suffix.lower() == ".gef" else "\n".join(TextTable.of(sample.counts).preamble)
     if (stated := re.search(r"#BinSize=(\d+)", header)) and stated[1] != "1":
         if bin_size not in (None, int(stated[1])):
             raise ValueError(f"{sample.counts} is already summed into bin{stated[1]}; leave bin_size out.")

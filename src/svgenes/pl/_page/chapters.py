@@ -144,7 +144,7 @@ class Chapters:
             best_first = genes.sort_values("rank").groupby("module", observed=True)
             members = {str(label): list(rows.index) for label, rows in best_first}
             chapter.finding = wording.modules(members)
-        for name in dict.fromkeys([*wrote["obs"], run.info.groups_from]):
+        for name in dict.fromkeys([*wrote["obs"], run.info.groups_from or ""]):
             if name not in table.obs.columns:
                 continue
             if name != run.info.groups_from and pd.api.types.is_float_dtype(table.obs[name].dtype):

@@ -24,6 +24,8 @@ _COLUMNS = {
 }
 #: Of runs other than the main one, the page lists the significant genes and at least this many.
 _LEAST_ROWS = 500
+#: Of a longer table by group or section, the workbook keeps the significant rows.
+_MOST_ROWS = 100_000
 
 
 def gene_table(run: Run, title: str, positions: IntArray | None, modules: pd.Series | None, *, whole: bool) -> Any:
@@ -67,9 +69,12 @@ def sheets(runs: Mapping[str, Run], main: str) -> dict[str, pd.DataFrame]:
             if name in ("spots", "null") or not isinstance(table, pd.DataFrame) or not table.shape[1]:
                 continue
             table = table.reset_index(drop=table.index.name is None or table.index.name in table)
+            if is_cut := name != "genes" and len(table) > _MOST_ROWS and "significant" in table:
+                table = table[table["significant"]]
             if "rank" in table:
                 groups = [] if name == "genes" else table.columns.intersection(["library", "group", "condition"])
                 table = table.sort_values([*groups, "rank"], kind="stable")
             tables[key if name == "genes" else f"{key} {name}"] = table
-            contents.append((key, name, len(table), wording.title(runs[key]), runs[key].info.effect))
+            rows = f"{len(table):,}" + " significant ones only" * is_cut
+            contents.append((key, name, rows, wording.title(runs[key]), runs[key].info.effect))
     return tables | {"Contents": pd.DataFrame(contents, columns=["run", "table", "rows", "subject", "effect"])}

@@ -86,7 +86,7 @@ class View:
         """Each section's name and the corner that it stands on, in percent; empty for a single section."""
         canvas = self.canvas
         places = 100 * np.array(canvas.corners) / canvas.pixels.shape[::-1]
-        return [(str(tissue.name), *place) for tissue, place in zip(canvas.tissues, places) if len(places) > 1]
+        return [(str(tissue.name), x, y) for tissue, (x, y) in zip(canvas.tissues, places) if len(places) > 1]
 
     def values(self, title: str, values: Array, caption: str = "") -> Map:
         """A map of one number for each row of the table."""

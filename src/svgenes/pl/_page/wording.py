@@ -90,7 +90,7 @@ def number(value: Any) -> str:
         return ""
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, Integral) or (isinstance(value, Real) and 100 <= abs(value) < 1e9):
+    if isinstance(value, Integral) or (isinstance(value, Real) and 100 <= abs(float(value)) < 1e9):
         return f"{value:,.0f}"
     return f"{value:.3g}" if isinstance(value, Real) else str(value)
 
