@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib import pyplot as plt
 
 import svgenes as svg
 import tissues
@@ -62,7 +63,11 @@ def test_memory_is_the_entrants_own(tissue):
 def test_without_truth_calibration_comes_from_a_null_copy(simulated):
     real = simulated.copy()
     real.var = real.var[[]]
-    table = wide(run(["multiscale", "sparkx"], real, metrics=["calibration", "power"]))
+    entrants = {
+        "multiscale": "multiscale",
+        "sparkx": lambda adata: tissues.run(adata, "sparkx", size_factors="published"),
+    }
+    table = wide(run(entrants, real, metrics=["calibration", "power"]))
     assert list(table) == ["calibration error"]
     assert table.loc["multiscale"].item() < 0.03
     assert table.loc["sparkx"].item() > 0.3
@@ -154,3 +159,35 @@ def test_the_data_arguments_reach_the_data(tissue):
     tissue.obsm["xy"], tissue.obs["half"] = tissue.obsm.pop("spatial"), np.arange(tissue.n_obs) % 2
     scores = run("moran", tissue, metrics="agreement", spatial_key="xy", library_key="half")
     assert list(scores["metric"]) == ["section agreement"]
+
+
+def test_summaries_average_each_kind_and_set_the_default_apart(simulated):
+    methods = ["multiscale", "moran", "geary", "sparkx", "bsp"]
+    scores = run(methods, {"mine": simulated}, metrics="ranking", graphs=["Delaunay", "radius"])
+    value = scores.set_index("method")["value"]
+    assert len(value) == 9
+    assert value["moran"] != value["moran (radius)"]
+    expected = {
+        "methodology": {"graph": ["moran", "geary"], "kernel": ["sparkx"], "kernel-free": ["bsp"]},
+        "graph": {"published": ["moran", "geary"]}
+        | {graph: [f"moran ({graph})", f"geary ({graph})"] for graph in ("Delaunay", "radius")},
+        "technology": {"mine": methods[1:]},
+    }
+    for by, kinds in expected.items():
+        summary = svg.benchmark.summarise(scores, by)
+        assert list(summary[by]) == list(kinds)
+        np.testing.assert_allclose(summary["value"], [value[names].mean() for names in kinds.values()])
+        assert list(summary["best_method"]) == [value[names].idxmax() for names in kinds.values()]
+        assert (summary["default"] == value["multiscale"]).all()
+        axes = svg.pl.benchmark(summary, show=False)
+        assert len(axes.get_yticklabels()) == len(kinds) + 1
+        plt.close(axes.figure)
+
+
+def test_a_summary_by_technology_brings_its_own_tissues():
+    summary = run(["multiscale", "moran"], metrics="ranking", by="technology")
+    assert list(summary["technology"]) == ["Visium", "Visium HD", "Slide-seq", "Xenium"]
+    # Three tenths of the genes are planted, and no tissue is so easy that it tells nothing.
+    assert summary["default"].between(0.5, 0.9).all()
+    with pytest.raises(ValueError, match="technologies"):
+        run("moran", "Visium")

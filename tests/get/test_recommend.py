@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 import scanpy as sc
 
@@ -37,12 +40,10 @@ def test_it_tells_lattices_from_scattered_cells(layout):
 
 
 @pytest.mark.parametrize("variation", [0, 0.4])
-def test_uneven_depth_is_measured_and_remedied(variation):
+def test_uneven_depth_is_measured_and_warned_of(variation):
     advice = svg.get.recommend(simulate(1500, 200, depth_variation=variation, spatial_fraction=0))
     assert advice.attrs["data"]["depth_variation"] == pytest.approx(variation, abs=0.05)
-    remedied = {key for key, arguments in advice["arguments"].items() if "size_factors" in arguments}
     blind = set(svg.get.methods().query("not adjusts_depth").index) & set(advice.index)
-    assert remedied == (blind if variation else set())
     lingering = {method.info.key for method in svg.methods.all_methods() if method.info.depth_lingers}
     warned = set(advice.index[advice["caution"].str.contains("uneven depth")])
     assert warned == ((blind | lingering) & set(advice.index) if variation else set())
@@ -83,5 +84,19 @@ def test_scaling_does_not_hide_uneven_depth(keeps_counts):
     for fact in ("depth_variation", "share_nonzero"):
         assert advice.attrs["data"][fact] == pytest.approx(expected[fact])
     assert "uneven depth" in advice.loc[["multiscale"], "reason"].iloc[0]
-    assert advice.loc["sparkx", "arguments"] == ({"layer": "counts", "size_factors": "total"} if keeps_counts else {})
+    assert advice.loc["sparkx", "arguments"] == ({"layer": "counts"} if keeps_counts else {})
     assert ("spark" in advice.index) == keeps_counts
+
+
+@pytest.mark.parametrize(("layout", "technology"), [("hexagonal", "Visium"), ("scattered", "Xenium")])
+def test_the_advice_follows_the_published_measurements(layout, technology):
+    scores = pd.read_csv(Path(__file__).parents[2] / "benchmarks" / "results" / "compare_technologies.csv")
+    scores = scores[(scores["dataset"] == technology) & (scores["metric"] == "average precision")]
+    advice = svg.get.recommend(simulate(500, 20, layout=layout))
+    assert advice.attrs["data"]["technology"] == technology
+    for category, part in advice.groupby("category"):
+        measured = scores[scores["category"] == category].set_index("method")["value"][part.index]
+        np.testing.assert_allclose(part["average_precision"], measured, atol=1e-3)
+        behind = part["caution"].str.contains("less well")
+        assert behind.is_monotonic_increasing
+        assert measured[~behind].max() == measured.max()

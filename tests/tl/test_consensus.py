@@ -160,3 +160,27 @@ def test_other_values_with_the_same_totals_by_spot_are_not_taken_for_the_runs(ti
     ):
         assert joined(result) == ["multiscale_2", "moran_2"]
         assert set(svg.get.results(result).index[:6]) == set(tissue.var_names[-6:])
+
+
+def test_near_copies_share_one_vote(tissue):
+    twins = ["moran", svg.methods.Moran(row_normalize=False)]
+    svg.tl.consensus(tissue, [*twins, "sparkx"], key_added="three")
+    svg.tl.consensus(tissue, ["moran", "sparkx"])
+    three, two = (svg.get.results(tissue, key).loc[tissue.var_names] for key in ("three", "consensus"))
+    np.testing.assert_allclose(three[["log10_pval", "mean_rank"]], two[["log10_pval", "mean_rank"]])
+    assert list(tissue.uns["svg"]["three"]["params"]["near_copies"]) == ["moran, moran_2"]
+    assert "near_copies" not in tissue.uns["svg"]["consensus"]["params"]
+
+
+def test_methods_that_agree_on_strong_genes_are_no_copies():
+    adata = svg.datasets.simulate(600, 120, spatial_fraction=0.9)
+    svg.tl.consensus(adata, THREE)
+    assert adata.uns["svg"]["consensus"]["params"]["min_methods"] == 2
+    assert "near_copies" not in adata.uns["svg"]["consensus"]["params"]
+
+
+def test_the_methods_own_filters_count(tissue):
+    svg.tl.consensus(tissue, [svg.methods.BoostGp(prior=1e-300), "moran"])
+    table = svg.get.results(tissue)
+    assert (table["padj"] < 0.05).any()
+    assert not table["significant"].any()

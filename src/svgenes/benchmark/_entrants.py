@@ -10,18 +10,31 @@ from anndata import AnnData
 
 from svgenes._call.compute import run_on_study
 from svgenes._call.request import Request
+from svgenes._checks import require_choice
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
+from svgenes._model.questions import QUESTIONS
 from svgenes._read.layout import read_layout
 from svgenes._read.selection import Selection
 from svgenes._read.study import read_study
-from svgenes._types import BoolArray
+from svgenes._space.graphs import delaunay_graph, knn_graph, radius_graph
+from svgenes._space.neighbors import spot_spacing
+from svgenes._types import BoolArray, FloatArray, Graph
 from svgenes.methods import Method, UntestableSectionError, all_methods
 from svgenes.methods._base import OK, Category
-from svgenes.methods._registry import CATEGORY_ARGUMENTS, categories_of, resolve
+from svgenes.methods._registry import categories_of, resolve
 
 Function: TypeAlias = Callable[..., Any]
 Entry: TypeAlias = str | Method | Function
 Entries: TypeAlias = Entry | Sequence[Entry] | Mapping[str, Entry] | None
+
+PUBLISHED_GRAPH = "published"
+#: Each joins a spot to about six others.
+_GRAPHS: dict[str, Callable[[FloatArray], Graph]] = {
+    "Delaunay": delaunay_graph,
+    "nearest neighbours": lambda coords: knn_graph(coords, 6),
+    "radius": lambda coords: radius_graph(coords, 1.05 * spot_spacing(coords, 6)),
+}
+_METHODOLOGIES = {"Gaussian process": "kernel", "non-parametric kernel": "kernel", "regression": "kernel-free"}
 
 
 class RefusalError(ValueError):
@@ -34,6 +47,8 @@ class Entrant:
 
     name: str
     entry: Entry
+    #: The graph that a graph method is given in place of its own.
+    graph: str | None = None
 
     @property
     def is_function(self) -> bool:
@@ -44,15 +59,32 @@ class Entrant:
         """Whether it can enter this category."""
         return self.is_function or category in categories_of(self.entry)  # type: ignore[arg-type]
 
+    def kinds(self, category: Category) -> tuple[str | None, str | None, str | None]:
+        """Its methodology, its kind of test and its graph, where it has them."""
+        if self.is_function:
+            return None, None, None
+        info = resolve(self.entry, category, {}).info  # type: ignore[arg-type]
+        graph = (self.graph or PUBLISHED_GRAPH) if info.graph else None
+        return _METHODOLOGIES.get(info.family, info.family), info.test, graph
+
+    def on_graphs(self, graphs: Sequence[str], category: Category) -> list["Entrant"]:
+        """Itself, and if it takes a graph, itself on each of these."""
+        others = graphs if self.kinds(category)[2] else ()
+        return [self, *(Entrant(f"{self.name} ({graph})", self.entry, graph) for graph in others)]
+
     def results(
         self, table: AnnData, selection: Selection, tested: BoolArray, category: Category, seed: int, n_jobs: int
     ) -> pd.DataFrame:
         """The standard columns for the tested genes, in order."""
         if callable(self.entry) and self.is_function:
-            labels = {name: key for name in CATEGORY_ARGUMENTS.values() if (key := getattr(selection, name))}
+            argument = QUESTIONS[category].argument
+            labels = {argument: getattr(selection, argument)} if argument else {}
             return self._standardised(self.entry(table.copy(), **labels), table.var_names, tested)
         method = resolve(self.entry, category, {})  # type: ignore[arg-type]
         try:
+            if self.graph is not None:
+                table, selection = table.copy(), replace(selection, connectivity_key="graph")
+                table.obsp["graph"] = _GRAPHS[self.graph](np.asarray(table.obsm["spatial"], float))
             request = Request(method, replace(selection, mask_var=tested))
             layout = read_layout(table, request.selection)
             request.check_size(layout)
@@ -99,6 +131,16 @@ def entrants_of(methods: Entries) -> list[Entrant]:
     if len({entrant.name for entrant in entrants}) < len(entrants):
         raise ValueError("Two methods have the same name; pass a dict from names to methods.")
     return entrants
+
+
+def graphs_of(graphs: bool | str | Sequence[str]) -> list[str]:
+    """The graphs' names; True stands for all of them."""
+    if isinstance(graphs, bool):
+        return list(_GRAPHS) * graphs
+    names = list(dict.fromkeys([graphs] if isinstance(graphs, str) else graphs))
+    for name in names:
+        require_choice("graphs", name, _GRAPHS)
+    return names
 
 
 def _name_of(entry: Any) -> str:

@@ -101,8 +101,8 @@ def _resampled(metric: str, statistic: Callable[..., float], *columns: FloatArra
 
 
 def _standing(results: pd.DataFrame) -> FloatArray:
-    """Higher is better; genes that a method does not test share the last place."""
-    return results["score"].rank().fillna(0).to_numpy()
+    """Higher is better. As in ``rank`` the called genes come first, but ties stay; untested genes come last."""
+    return (results["score"].rank() + len(results) * results["significant"]).rank().fillna(0).to_numpy()
 
 
 def _correlation(first: FloatArray, second: FloatArray) -> float:
@@ -124,6 +124,8 @@ def _fdr(trial: Trial) -> Iterator[Score]:
     if (truth := trial.case.truth) is not None and trial.first["pval"].notna().any():
         calls = trial.first["significant"].to_numpy() & (truth.positive | truth.null)
         yield _share("FDR", truth.null[calls], higher_is_better=False)
+        if truth.positive.any():
+            yield _share("true genes called", calls[truth.positive], higher_is_better=True)
 
 
 def _power(trial: Trial) -> Iterator[Score]:

@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, get_args
 
 import pandas as pd
 
 from svgenes._call.request import Seed, seed_from
 from svgenes._checks import require_choice
+from svgenes._model.questions import QUESTIONS
 from svgenes._read.selection import Data, LibraryKey, Selection
 from svgenes._runtime.progress import with_progress
 from svgenes._runtime.threads import count_threads, stop_if_interrupted
 from svgenes.benchmark._cases import default_datasets, read_case
-from svgenes.benchmark._entrants import Entrant, Entries, RefusalError, entrants_of
+from svgenes.benchmark._entrants import Entrant, Entries, RefusalError, entrants_of, graphs_of
 from svgenes.benchmark._metrics import METRICS, Score, Trial
-from svgenes.get._methods import CATEGORY_NAMES
+from svgenes.benchmark._summary import By, summarise
+from svgenes.benchmark._technologies import technology_tissues
 from svgenes.methods._base import Category
 
 logger = logging.getLogger("svgenes")
@@ -25,10 +28,12 @@ _CELL_TYPE_KEY, _DOMAIN_KEY = "proportions", "domain"
 
 def run(
     methods: Entries = None,
-    datasets: "Data | Mapping[str, Data] | None" = None,
+    datasets: "Data | Mapping[str, Data] | Literal['technologies'] | None" = None,
     *,
     category: Category | None = None,
     metrics: str | Sequence[str] | None = None,
+    graphs: bool | str | Sequence[str] = False,
+    by: By | None = None,
     layer: str | None = None,
     spatial_key: str = "spatial",
     table_key: str | None = None,
@@ -53,6 +58,7 @@ def run(
         a dict with ``pval``, ``score`` (higher is more spatial) or both, and optionally each gene's best ``group``.
     datasets
         An AnnData or a SpatialData, or a dict of them by name; by default two simulated tissues for each category.
+        ``"technologies"`` gives four that have the sparsity and the faults of Visium, Visium HD, Slide-seq and Xenium.
         Those from :func:`svgenes.datasets.simulate` are also scored against their truth. They are left unchanged.
     category
         ``"overall"``, ``"cell_type"`` or ``"domain"``. By default the first that all the methods share; if they share
@@ -60,6 +66,10 @@ def run(
     metrics
         Some of ``"calibration"``, ``"fdr"``, ``"power"``, ``"ranking"``, ``"agreement"``, ``"rotation"``,
         ``"domains"``, ``"time"`` and ``"memory"``; by default all that apply.
+    graphs
+        Also run each graph method on these: ``"Delaunay"``, ``"nearest neighbours"``, ``"radius"``, or True for all.
+    by
+        Return the summary by ``"methodology"``, ``"test"``, ``"graph"`` or ``"technology"``; see :func:`summarise`.
     layer, spatial_key, table_key, coordinate_system, library_key
         Where the data is, as for :func:`svgenes.tl.detect`.
     mask_var
@@ -76,7 +86,8 @@ def run(
     Returns
     -------
     A long table with the columns ``category``, ``dataset``, ``method``, ``metric``, ``value``, its standard ``error``
-    and ``higher_is_better``, which :func:`svgenes.pl.benchmark` draws.
+    and ``higher_is_better``, which :func:`svgenes.pl.benchmark` draws. ``methodology``, ``test`` and ``graph``
+    describe the method, so that :func:`summarise` can give every summary from one run.
 
     Examples
     --------
@@ -88,12 +99,22 @@ def run(
     'moran'
     """
     selection = Selection.among(locals())
-    entered = _by_category(entrants_of(methods), category)
+    if by is not None:
+        require_choice("by", by, get_args(By))
+    graph_names = graphs_of(graphs or by == "graph")
+    entered = {
+        question: [each for entrant in entrants for each in entrant.on_graphs(graph_names, question)]
+        for question, entrants in _by_category(entrants_of(methods), category).items()
+    }
     if cell_type_key != _CELL_TYPE_KEY and "cell_type" not in entered:
         raise ValueError("cell_type_key applies to the cell-type-specific category; pass category='cell_type'.")
     names = list(METRICS) if metrics is None else [metrics] if isinstance(metrics, str) else list(metrics)
     for name in names:
         require_choice("metrics", name, METRICS)
+    simulated = default_datasets
+    if isinstance(datasets, str) or (datasets is None and by == "technology"):
+        require_choice("datasets", datasets or "technologies", ["technologies"])
+        simulated, datasets = technology_tissues, None
     given = datasets if datasets is None or isinstance(datasets, Mapping) else {"data": datasets}
     if not names or (given is not None and not given):
         raise ValueError(f"{'datasets' if names else 'metrics'} is empty.")
@@ -104,7 +125,7 @@ def run(
         cases = [
             (name, read_case(data, selection, question, seed, threads))
             for question in entered
-            for name, data in (default_datasets(question, seed, threads) if given is None else given).items()
+            for name, data in (simulated(question, seed, threads) if given is None else given).items()
         ]
         if domain_key != _DOMAIN_KEY and all(case.domain_key is None for _, case in cases):
             raise KeyError(f"domain_key={domain_key!r} is a column of obs in none of the data sets.")
@@ -122,14 +143,18 @@ def run(
                 except Exception as error:
                     error.add_note(f"This happened while scoring {entrant.name} on the data set {dataset!r}.")
                     raise
-                rows += [(CATEGORY_NAMES[case.category], dataset, entrant.name, *score) for score in scores]
+                kinds = entrant.kinds(case.category)
+                rows += [(QUESTIONS[case.category].name, dataset, entrant.name, *score, *kinds) for score in scores]
                 advance(1 / n_trials)
         return rows
 
     rows = with_progress(work, label="benchmark", total=1)
     if not rows:
         raise ValueError("Nothing could be scored: the methods refused these data, or none of the metrics applies.")
-    return pd.DataFrame(rows, columns=["category", "dataset", "method", *Score._fields])
+    table = pd.DataFrame(
+        rows, columns=["category", "dataset", "method", *Score._fields, "methodology", "test", "graph"]
+    )
+    return table if by is None else summarise(table, by)
 
 
 def _scores(trial: Trial, metrics: Sequence[str], dataset: str) -> list[Score]:

@@ -2,13 +2,16 @@
 
 from dataclasses import fields
 from itertools import groupby
+from typing import get_args
 
 import pandas as pd
 
+from svgenes._model.questions import QUESTIONS
 from svgenes.methods import Method
-from svgenes.methods._registry import CATEGORY_ARGUMENTS, all_methods
+from svgenes.methods._base import Category
+from svgenes.methods._registry import all_methods
 
-CATEGORY_NAMES = {"overall": "overall", "cell_type": "cell-type-specific", "domain": "domain marker"}
+CATEGORY_NAMES = {category: QUESTIONS[category].name for category in get_args(Category)}
 
 
 def methods() -> pd.DataFrame:
@@ -29,9 +32,9 @@ def methods() -> pd.DataFrame:
     ``effect``
         What its ``effect`` measures.
     ``adjusts_depth``
-        Whether it allows for sequencing depth by default. The others do when ``size_factors`` names a source.
+        Whether its published ``score`` allows for sequencing depth. Every method's p-values and calls do.
     ``depth_lingers``
-        Whether uneven depth still misleads it, although it normalises.
+        Whether uneven depth still shows in its results, although it normalises.
     ``needs_counts``, ``needs``
         Whether it refuses normalised values, and the other input without which it cannot run.
     ``graph``, ``lattice``, ``covariates``, ``three_d``, ``permutations``, ``rotation_invariant``
@@ -59,7 +62,7 @@ def _default_first(values: pd.Series) -> pd.Series:
 
 def _row(classes: list[type[Method]]) -> dict[str, object]:
     method, info = classes[0], classes[0].info
-    needs = [CATEGORY_ARGUMENTS.get(info.category), "tissue image" if method().needs_histology else None]
+    needs = [QUESTIONS[info.category].argument, "tissue image" if method().needs_histology else None]
     return {
         "name": info.name,
         "category": ", ".join(CATEGORY_NAMES[each.info.category] for each in classes),

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from svgenes._matrix.matrix import layers_with_counts
+from svgenes._model.questions import QUESTIONS
 from svgenes._read.images import read_image
 from svgenes._read.layout import Spots, read_layout
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection
@@ -16,7 +18,6 @@ from svgenes._runtime.threads import count_threads
 from svgenes._space.lattice import find_array
 from svgenes.get._methods import CATEGORY_NAMES
 from svgenes.methods import Method, Section, all_methods
-from svgenes.methods._registry import CATEGORY_ARGUMENTS
 
 #: In order of preference, the usual names of each category's labels.
 _LABEL_NAMES = {
@@ -29,6 +30,10 @@ _UNEVEN_DEPTH = 0.05
 _MOST_ARRAY_SPOTS = 20_000
 _LARGE_SECTION = 20_000
 _SPARSE = 0.1
+#: Scattered spots with more genes than this, and no control probes, are taken for beads.
+_LARGEST_PANEL = 6000
+#: A false discovery rate that is clearly above this, where 5% was asked for, is worth a caution.
+_TOLERABLE_FDR = 0.1
 _FAMILY_REASONS = {
     "multiscale": "looks at every length scale",
     "Gaussian process": "models a smooth field",
@@ -42,11 +47,13 @@ _FAMILY_REASONS = {
 @dataclass(frozen=True, kw_only=True)
 class _Facts:
     n_sections: int
-    #: Of the largest section, which the next four describe.
+    #: Of the largest section, which the next five describe.
     n_spots: int
     n_dims: int
     arrangement: str
     resolution: str
+    #: The most similar of the benchmark's simulated tissues.
+    technology: str
     share_nonzero: float
     is_counts: bool
     #: Whether the values prove to be normalised counts, which the default method undoes.
@@ -86,8 +93,9 @@ def recommend(
 ) -> pd.DataFrame:
     """List the methods that suit these data, each with its reasons.
 
-    The advice matches facts about the data against the catalogue of :func:`methods`; no method is run. Arguments not
-    listed are those of :func:`svgenes.tl.detect`.
+    The advice comes from the catalogue of :func:`methods`, and from how each method did in :doc:`/comparison` on the
+    simulated technology that is most like these data. No method is run. Arguments not listed are those of
+    :func:`svgenes.tl.detect`.
 
     Parameters
     ----------
@@ -102,9 +110,11 @@ def recommend(
 
     Returns
     -------
-    A row for each method and category, indexed by key; within a category, those with the fewest cautions come first.
-    The columns are ``category``, ``suitable``, ``reason``, ``caution`` and ``arguments``, which is a dict to pass to
-    :func:`svgenes.tl.detect`. ``attrs["data"]`` holds the facts that were read.
+    A row for each method and category, indexed by key; within a category, the first are those that ranked the planted
+    genes as well as the best method did, by fewest cautions, and the others follow by that measure. The columns are
+    ``category``, ``suitable``, ``reason``, ``caution``, ``arguments`` (a dict to pass to :func:`svgenes.tl.detect`) and
+    the measured ``average_precision``, ``true_genes_called`` and ``fdr``. ``attrs["data"]`` holds the facts that were
+    read.
 
     Examples
     --------
@@ -112,18 +122,27 @@ def recommend(
     >>> advice = svg.get.recommend(svg.datasets.simulate())
     >>> advice.index[0], advice.attrs["data"]["arrangement"]
     ('multiscale', 'hexagonal')
-    >>> advice.loc["sparkx", "arguments"]
-    {'size_factors': 'total'}
+    >>> advice.attrs["data"]["technology"]
+    'Visium'
     """
     selection = Selection.among(locals())
     facts = _read_facts(read_layout(data, selection), count_threads(n_jobs))
     classes = all_methods()
     n_questions = Counter(method.info.key for method in classes)
-    rows = []
+    measured, rows = _measurements(facts.technology), []
     for method in classes:
         info, advice = method.info, _advise(method, facts)
+        own = measured.reindex([(CATEGORY_NAMES[info.category], info.key)]).iloc[0]
+        _consider_measurements(own, facts, advice)
         if include_unsuitable or not advice.obstacles:
-            standing = (len(advice.obstacles), len(advice.cautions), -n_questions[info.key], -len(advice.reasons))
+            shortfall = np.nan_to_num(own["shortfall"], nan=1)
+            standing = (
+                len(advice.obstacles),
+                shortfall,
+                len(advice.cautions),
+                -n_questions[info.key],
+                -own["precision"],
+            )
             row = {
                 "key": info.key,
                 "category": CATEGORY_NAMES[info.category],
@@ -131,12 +150,33 @@ def recommend(
                 "reason": _sentence(advice.obstacles or advice.reasons),
                 "caution": "" if advice.obstacles else _sentence(advice.cautions),
                 "arguments": advice.arguments,
+                "average_precision": own["precision"],
+                "true_genes_called": own["called"],
+                "fdr": own["fdr"],
             }
             rows.append(((list(CATEGORY_NAMES).index(info.category), *standing), row))
-    columns = ["key", "category", "suitable", "reason", "caution", "arguments"]
+    columns = [
+        "key",
+        "category",
+        "suitable",
+        "reason",
+        "caution",
+        "arguments",
+        "average_precision",
+        "true_genes_called",
+        "fdr",
+    ]
     table = pd.DataFrame([row for _, row in sorted(rows, key=lambda pair: pair[0])], columns=columns).set_index("key")
     table.attrs["data"] = asdict(facts)
     return table
+
+
+def _measurements(technology: str) -> pd.DataFrame:
+    """By category and method. ``shortfall`` is the gap to the best average precision, or 0 if chance explains it."""
+    table = pd.read_csv(Path(__file__).with_name("measured.csv"))
+    table = table[table["technology"] == technology].set_index(["category", "method"])
+    gap = table.groupby("category")["precision"].transform("max") - table["precision"]
+    return table.assign(shortfall=gap.where(gap > 2 * table["precision_error"], 0))
 
 
 def _sentence(phrases: list[str]) -> str:
@@ -157,7 +197,12 @@ def _read_facts(layout: Spots, n_jobs: int) -> _Facts:
     array = find_array(largest.coords, largest.array_positions)
     is_coarse = array is not None and array.n_sites <= _MOST_ARRAY_SPOTS
     images = (read_image(layout, piece.library, piece.section.rows, max_side=64) for piece in pieces)
+    if array is None:
+        technology = "Xenium" if study.roles.control.any() or len(study.genes) <= _LARGEST_PANEL else "Slide-seq"
+    else:
+        technology = "Visium" if is_coarse else "Visium HD"
     return _Facts(
+        technology=technology,
         n_sections=len(pieces),
         n_spots=largest.n_spots,
         n_dims=max(piece.section.coords.shape[1] for piece in pieces),
@@ -175,7 +220,11 @@ def _read_facts(layout: Spots, n_jobs: int) -> _Facts:
 
 def _depth_variation(section: Section) -> float:
     """The standard deviation of the part of log depth that neighbours share; 0 if chance explains it."""
-    depth = np.log(section.depth) if section.is_counts else np.log1p(section.n_detected)
+    depth = (
+        np.log(section.depth if section.totals is None else section.totals)
+        if section.is_counts
+        else np.log1p(section.n_detected)
+    )
     depth = depth - depth.mean()
     # Spots are ordered along a space-filling curve, so consecutive ones are neighbours.
     shared = depth[1:] @ depth[:-1] / len(depth)
@@ -185,11 +234,11 @@ def _depth_variation(section: Section) -> float:
 def _labels(layout: Spots) -> dict[str, str]:
     table, labels = layout.table, {}
     columns = [name for name in table.obs.columns if name != layout.library_key and table.obs[name].dtype.kind != "f"]
-    for category, argument in CATEGORY_ARGUMENTS.items():
+    for category, forms in _LABEL_NAMES.items():
         names = [*table.obsm, *columns] if category == "cell_type" else columns
-        usual = (name for form in _LABEL_NAMES[category] for name in names if re.fullmatch(form, str(name).lower()))
+        usual = (name for form in forms for name in names if re.fullmatch(form, str(name).lower()))
         varied = (name for name in usual if name in table.obsm or len(pd.unique(np.asarray(table.obs[name]))) > 1)
-        if (name := getattr(layout.selection, argument) or next(varied, None)) is not None:
+        if (name := getattr(layout.selection, str(QUESTIONS[category].argument)) or next(varied, None)) is not None:
             labels[str(category)] = name
     return labels
 
@@ -201,8 +250,21 @@ def _advise(method: type[Method], facts: _Facts) -> _Advice:
     return advice
 
 
+def _consider_measurements(measured: pd.Series, facts: _Facts, advice: _Advice) -> None:
+    tissue = f"on simulated {facts.technology} tissue"
+    if measured["shortfall"] == 0:
+        advice.reasons.insert(0, f"ranks genes as well as any method {tissue}")
+    elif measured["shortfall"] > 0:
+        best = measured["precision"] + measured["shortfall"]
+        advice.cautions.append(
+            f"ranks genes less well than the best {tissue} ({measured['precision']:.2f} against {best:.2f})"
+        )
+    if measured["fdr"] - 2 * measured["fdr_error"] > _TOLERABLE_FDR:
+        advice.cautions.append(f"{measured['fdr']:.0%} of its calls were false {tissue}")
+
+
 def _consider_input(method: type[Method], facts: _Facts, advice: _Advice) -> None:
-    if (argument := CATEGORY_ARGUMENTS.get(method.info.category)) is not None:
+    if (argument := QUESTIONS[method.info.category].argument) is not None:
         if method.info.category in facts.labels:
             advice.arguments[argument] = facts.labels[method.info.category]
         else:
@@ -233,8 +295,7 @@ def _consider_values(method: type[Method], facts: _Facts, advice: _Advice) -> No
     elif info.adjusts_depth:
         advice.reasons.append("allows for the uneven depth")
     else:
-        advice.cautions.append("takes the uneven depth for a pattern unless size_factors is set")
-        advice.arguments["size_factors"] = "total"
+        advice.cautions.append("its score follows the uneven depth, though its calls allow for it")
 
 
 def _consider_geometry(method: type[Method], facts: _Facts, advice: _Advice) -> None:

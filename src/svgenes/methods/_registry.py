@@ -15,7 +15,6 @@ from svgenes.methods._base import Category, Method
 MethodClass = TypeVar("MethodClass", bound=type[Method])
 
 DEFAULT_METHOD = "multiscale"
-CATEGORY_ARGUMENTS: dict[Category, str] = {"cell_type": "cell_type_key", "domain": "domain_key"}
 
 _registered: dict[str, dict[Category, type[Method]]] = {}
 

@@ -5,7 +5,7 @@ import pandas as pd
 
 from svgenes.pl._panels import AxesArgument, Drawn, finish, labelled_grid, make_panels, set_title
 
-_COLUMNS = ("category", "method", "metric", "value", "higher_is_better")
+_COLUMNS = ("category", "metric", "value", "higher_is_better")
 
 
 def benchmark(scores: pd.DataFrame, *, ax: AxesArgument = None, show: bool | None = None) -> Drawn:
@@ -18,7 +18,8 @@ def benchmark(scores: pd.DataFrame, *, ax: AxesArgument = None, show: bool | Non
     Parameters
     ----------
     scores
-        The benchmark's table.
+        The benchmark's table, or a summary of it from :func:`svgenes.benchmark.summarise`, which is drawn with the
+        default method as a row of its own.
 
     Returns
     -------
@@ -31,8 +32,10 @@ def benchmark(scores: pd.DataFrame, *, ax: AxesArgument = None, show: bool | Non
     >>> svg.pl.benchmark(scores, show=False).get_title()
     'overall'
     """
-    if not isinstance(scores, pd.DataFrame) or scores.empty or not set(_COLUMNS) <= set(scores.columns):
+    if not isinstance(scores, pd.DataFrame) or scores.empty or not _is_benchmark(scores):
         raise ValueError(f"Expected the table that svg.benchmark.run returns, with the columns {list(_COLUMNS)}.")
+    if "best_method" in scores:
+        scores = _as_methods(scores)
     categories = dict(list(scores.groupby("category", observed=True, sort=False)))
     rows = np.array([part["method"].nunique() for part in categories.values()])
     width = 1.6 + 0.52 * max(part["metric"].nunique() for part in categories.values())
@@ -51,6 +54,19 @@ def benchmark(scores: pd.DataFrame, *, ax: AxesArgument = None, show: bool | Non
         labelled_grid(panel, standing.loc[order].to_numpy(), text, _method_labels(part, order), metrics)
         set_title(panel, str(category))
     return finish(axes, ax, show)
+
+
+def _is_benchmark(scores: pd.DataFrame) -> bool:
+    return set(_COLUMNS) <= set(scores.columns) and ("method" in scores or "best_method" in scores)
+
+
+def _as_methods(summary: pd.DataFrame) -> pd.DataFrame:
+    """Each kind as if it were a method. The default has one row, or one for each technology."""
+    by = str(summary.columns[1])
+    kinds, counts = summary[by].astype(str), summary.groupby(["category", by])["n_methods"].transform("max")
+    default = summary.assign(value=summary["default"], method=kinds + ": default" if by == "technology" else "default")
+    means = summary.assign(method=kinds + ": mean of " + counts.astype(str))
+    return pd.concat([default.dropna(subset="value"), means])
 
 
 def _method_labels(scores: pd.DataFrame, methods: pd.Index) -> list[str]:

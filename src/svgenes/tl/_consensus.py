@@ -13,6 +13,7 @@ from svgenes._call.call import Call
 from svgenes._call.fingerprint import fingerprint
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed, category_of, question_of, seed_from
+from svgenes._call.within import run_within
 from svgenes._checks import require_number
 from svgenes._engine.combine import combine
 from svgenes._engine.run import Outcome
@@ -28,8 +29,10 @@ from svgenes._read.study import Inputs
 from svgenes._results.outputs import refuse_drawn_labels
 from svgenes._results.run import Result, Run
 from svgenes._results.store import read_run, stored_runs
+from svgenes._runtime.messages import report
 from svgenes._stats.multiple import simes
-from svgenes._types import Columns, FloatArray
+from svgenes._tools.near_copies import votes_of
+from svgenes._types import BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods import Method
 from svgenes.methods._base import OK, Category
 from svgenes.methods._registry import categories_of, resolve
@@ -68,6 +71,7 @@ def consensus(
     Genes are ranked by their mean rank. The p-value tests whether at least ``min_methods`` of the methods see a
     pattern: it is Simes' combination of all but the ``min_methods - 1`` smallest p-values, so that a minority of
     methods that call too much cannot make a gene significant. ``effect`` is that of the first method that has one.
+    Methods that prove to be near copies on these data share one vote, in the p-value and in the mean rank.
 
     A stored run is reused if it has the same input and options. The others are run and stored, without replacing any.
     Arguments not listed are those of :func:`detect`.
@@ -103,7 +107,8 @@ def consensus(
     selection = Selection.among(locals())
     rule, seed = SignificanceRule(fdr, min_effect, n_top_genes), seed_from(rng)
     members = _members(methods, table_of(data, table_key), selection, n_perms, seed)
-    tool = Consensus(members, _least_methods(members, min_methods, rule), rule)
+    _check_rule(members, min_methods, rule)
+    tool = Consensus(members, min_methods, rule)
     return run_tool(tool, data, selection, key_added=key_added, rng=seed, n_jobs=n_jobs, copy=copy)
 
 
@@ -112,7 +117,7 @@ class Consensus(Tool):
     """Finds or makes each member's run, and joins them."""
 
     members: "list[_Member]"
-    min_methods: int
+    min_methods: int | None
     rule: SignificanceRule
 
     name = "consensus"
@@ -136,7 +141,9 @@ class Consensus(Tool):
             own = replace(call.on(replace(spots, selection=request.selection)), seed=member.seed)
             inputs = own.read(request.needs)
             if (key := member.stored_key(own, inputs)) is None:
-                key = call.keep(request.default_key, own.test(request, inputs, share=share))
+                own = replace(own, advance=lambda done: call.advance(share * done))
+                result = own.test(request, inputs) if spots.within is None else run_within(own, request)
+                key = call.keep(request.default_key, result)
                 runs[key] = call.runs_on_the_way[key]
             elif key == call.key:
                 raise ValueError(f"key_added={key!r} would replace one of the runs that it joins.")
@@ -146,7 +153,43 @@ class Consensus(Tool):
         effect_key = next((key for key, run in runs.items() if run.info.effect), None)
         params = {"method": "consensus", "method_name": "Consensus", "methods": list(runs)}
         effect = effect_key and f"{runs[effect_key].info.effect} ({effect_key})"
-        return Result(_tables(inputs, runs, self.min_methods, effect_key, self.rule), params | {"effect": effect})
+        ballot = _Ballot.of(runs, self.min_methods)
+        if ballot.copies:
+            report(f"svgenes: near copies share one vote: {'; '.join(ballot.copies)}.")
+        params |= {"effect": effect, "min_methods": ballot.least, "near_copies": ballot.copies or None}
+        return Result(_tables(inputs, runs, ballot, effect_key, self.rule), params)
+
+
+@dataclass(frozen=True, eq=False)
+class _Ballot:
+    """How the methods' p-values are counted."""
+
+    #: Each method's vote, which near copies share, and whether it has p-values.
+    votes: IntArray
+    tests: BoolArray
+    least: int
+    #: The names of each set of near copies.
+    copies: list[str]
+
+    @classmethod
+    def of(cls, runs: dict[str, Run], min_methods: int | None) -> "_Ballot":
+        tables, names = [run.tables["genes"] for run in runs.values()], np.array(list(runs))
+        votes, tests = votes_of(tables), np.array([table["pval"].notna().any() for table in tables])
+        n_votes = len(set(votes[tests]))
+        least = n_votes // 2 + 1 if min_methods is None else max(min(min_methods, n_votes), 1)
+        return cls(votes, tests, least, [", ".join(names[votes == v]) for v in np.flatnonzero(np.bincount(votes) > 1)])
+
+    def _testing(self) -> list[BoolArray]:
+        return [self.tests & (self.votes == vote) for vote in np.unique(self.votes[self.tests])]
+
+    def log_pval(self, log_p: FloatArray) -> FloatArray:
+        """From genes x methods. The copies within a vote decide it by majority."""
+        by_vote = [partial_conjunction(log_p[:, own], own.sum() // 2 + 1) for own in self._testing()]
+        return partial_conjunction(np.transpose(by_vote), self.least)
+
+    def passes(self, passes: BoolArray) -> BoolArray:
+        """Whether enough votes come from methods whose own filters let the gene through."""
+        return np.sum([passes[:, own].any(axis=1) for own in self._testing()], axis=0) >= self.least
 
 
 @dataclass(frozen=True)
@@ -263,16 +306,14 @@ def _check_one_category(methods: Sequence[str | Method], named: Sequence[dict[st
         )
 
 
-def _least_methods(members: Sequence[_Member], min_methods: int | None, rule: SignificanceRule) -> int:
+def _check_rule(members: Sequence[_Member], min_methods: int | None, rule: SignificanceRule) -> None:
     n_tests = sum(member.has_pvalues for member in members)
     if rule.min_effect is not None and not any(member.request.method.info.effect for member in members):
         raise ValueError("min_effect cannot be used, as none of the methods has an effect.")
     if not n_tests and (min_methods is not None or rule.fdr != SignificanceRule.fdr):
         raise ValueError("fdr and min_methods cannot be used, as none of the methods has p-values; pass n_perms.")
-    if min_methods is None:
-        return n_tests // 2 + 1
-    require_number("min_methods", min_methods, at_most=n_tests, whole=True)
-    return min_methods
+    if min_methods is not None:
+        require_number("min_methods", min_methods, at_most=n_tests, whole=True)
 
 
 def partial_conjunction(log_p: FloatArray, least: int) -> FloatArray:
@@ -280,13 +321,20 @@ def partial_conjunction(log_p: FloatArray, least: int) -> FloatArray:
     return simes(np.sort(log_p, axis=1)[:, least - 1 :])
 
 
-def _joined(tables: dict[str, pd.DataFrame], least: int, effect_key: str | None, has_pvalues: bool) -> Columns:
+def _joined(tables: dict[str, pd.DataFrame], ballot: _Ballot, effect_key: str | None) -> Columns:
     """One family of tests, from each run's table of it."""
     parts = [{name: table[name].to_numpy() for name in ("score", "status")} for table in tables.values()]
-    columns = dict(combine(parts, [1] * len(parts)))
-    if has_pvalues:
+    weights = 1 / np.bincount(ballot.votes)[ballot.votes]
+    ranks = np.ma.masked_invalid(np.column_stack([table["rank"] for table in tables.values()]))
+    mean_rank = np.ma.average(ranks, axis=1, weights=weights).filled(np.nan)
+    columns = dict(combine(parts, [1] * len(parts))) | {"mean_rank": mean_rank}
+    columns["score"] = -np.log10(mean_rank / (np.isfinite(mean_rank).sum() + 1))
+    if ballot.tests.any():
         log_p = np.log(10) * np.column_stack([table["log10_pval"] for table in tables.values()])
-        columns["log_pval"] = partial_conjunction(log_p, least)
+        columns["log_pval"] = ballot.log_pval(log_p)
+        if any("passes" in table for table in tables.values()):
+            passes = [table.get("passes", table["status"] == OK) for table in tables.values()]
+            columns["passes"] = ballot.passes(np.column_stack(passes))
         too_few = np.isnan(columns["log_pval"]) & (columns["status"] == OK)
         columns["status"] = np.where(too_few, "tested by too few methods", columns["status"])
         columns["score"] = np.where(too_few, np.nan, columns["score"])
@@ -297,11 +345,10 @@ def _joined(tables: dict[str, pd.DataFrame], least: int, effect_key: str | None,
 
 
 def _tables(
-    study: Inputs, runs: dict[str, Run], least: int, effect_key: str | None, rule: SignificanceRule
+    study: Inputs, runs: dict[str, Run], ballot: _Ballot, effect_key: str | None, rule: SignificanceRule
 ) -> dict[str, pd.DataFrame]:
     genes = {name: run.tables["genes"] for name, run in runs.items()}
-    has_pvalues = any(table["pval"].notna().any() for table in genes.values())
-    columns = _joined(genes, least, effect_key, has_pvalues)
+    columns = _joined(genes, ballot, effect_key)
 
     untested = pd.DataFrame({"status": "group not tested", "significant": False}, index=study.genes)
     untested[["score", "rank", "log10_pval", "effect"]] = np.nan
@@ -311,7 +358,7 @@ def _tables(
     }
     groups = tuple(group for group in study.layout.groups if any(group in found for found in by_run.values()))
     per_group = [
-        _joined({name: found.get(group, untested) for name, found in by_run.items()}, least, effect_key, has_pvalues)
+        _joined({name: found.get(group, untested) for name, found in by_run.items()}, ballot, effect_key)
         for group in groups
     ]
     if per_group:

@@ -70,7 +70,8 @@ class DESpace(Method):
 
     def survey(self, section: Section, genes: Genes) -> FloatArray:
         domains_of(section)
-        if not self.tmm:
+        # Where the totals mislead, TMM gives the published score and the reference depth the calls.
+        if not self.tmm or section.depth_source == "reference":
             return section.depth
         if section.depth_source != "auto":
             raise UntestableSectionError(
