@@ -17,8 +17,9 @@ _NODES_PER_DOMAIN = 10
 _ENSEMBLE = Ensemble(n_fits=6, n_voters=800)
 _SIGNIFICANCE = 1e-4
 _LEAST_INFORMATION = 0.02
-#: A further domain must add this share of the most information that any number gives.
-_PRICE = 0.035
+#: Information must grow faster than this power of the number of domains: by a third when the number doubles.
+_LEAST_GROWTH = 0.4
+_PATIENCE = 5
 
 
 def domain_evidence(drawing: Sequence[Neighborhoods], testing: Sequence[Neighborhoods]) -> pd.DataFrame:
@@ -31,24 +32,25 @@ def domain_evidence(drawing: Sequence[Neighborhoods], testing: Sequence[Neighbor
     )
     information = {1: 0.0}
     for n_domains in _CANDIDATES:
-        if n_domains * _NODES_PER_DOMAIN > starts[-1] or _has_levelled_off(information):
+        if n_domains * _NODES_PER_DOMAIN > starts[-1] or not _judged(information)["chosen"].tail(_PATIENCE).any():
             break
         votes = _ENSEMBLE.votes(drawing, scores, n_domains, _ENSEMBLE.steps(drawing, scores, n_domains))
         information[n_domains] = _information(held_out, votes.argmax(axis=1)[nearest])
-    table = pd.DataFrame({"n_domains": list(information), "information": list(information.values())})
-    price = max(_PRICE * table["information"].max(), _LEAST_INFORMATION)
-    table["net_information"] = table["information"] - price * (table["n_domains"] - 1)
-    return table.assign(chosen=table.index == table["net_information"].idxmax())
+    return _judged(information)
 
 
-def _has_levelled_off(information: dict[int, float]) -> bool:
+def _judged(information: dict[int, float]) -> pd.DataFrame:
+    """``needed`` is the information with which a number of domains would be as good as the chosen one."""
     counts, values = np.array(list(information)), np.array(list(information.values()))
-    best = np.argmax(values - max(_PRICE * values.max(), _LEAST_INFORMATION) * counts)
-    return bool(len(values) - best > 5)
+    growth = counts**_LEAST_GROWTH
+    worth = np.where(values >= _LEAST_INFORMATION, values / growth, 0)
+    needed = np.maximum(worth.max() * growth, _LEAST_INFORMATION)
+    chosen = counts == counts[worth.argmax()]
+    return pd.DataFrame({"n_domains": counts, "information": values, "needed": needed, "chosen": chosen})
 
 
 def _information(values: FloatArray, labels: IntArray) -> float:
-    """The gain in a Gaussian's log likelihood per spot from knowing the labels, beyond chance; 0 if not significant."""
+    """The gain in a Gaussian's log likelihood per spot from knowing the labels; 0 if it is not significant."""
     values = values - values.mean(axis=0)
     members = np.eye(labels.max() + 1)[labels]
     sums, total = members.T @ values, values.T @ values
@@ -58,4 +60,7 @@ def _information(values: FloatArray, labels: IntArray) -> float:
     # Bartlett's approximation to the null of Wilks' lambda.
     n_spots, n_groups = members.shape
     freedom, factor = (n_groups - 1) * len(total), 2 * max(n_spots - 1 - (len(total) + n_groups) / 2, 1)
-    return float(gain - freedom / factor) if stats.chi2.sf(factor * gain, freedom) < _SIGNIFICANCE else 0.0
+    if stats.chi2.sf(factor * gain, freedom) > _SIGNIFICANCE:
+        return 0.0
+    # As in Akaike's criterion, chance counts twice: it raises the fit to these spots and lowers that to new ones.
+    return max(float(gain - 2 * freedom / factor), 0)

@@ -18,7 +18,7 @@ from svgenes._types import FloatArray, IntArray
 _SCALES = (1 / 3, 1, 3)
 _MOST_STEPS = 12
 _FIT_NODES, _FIT_NODES_PER_DOMAIN = 1000, 100
-_LEAST_NODES, _LEAST_SHARE = 20, 0.04
+_LEAST_NODES, _LEAST_SHARE = 15, 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +29,12 @@ class Ensemble:
     #: The nodes on which the fits are compared.
     n_voters: int = 2000
     #: Multiplies the number of smoothing steps that the data suggest.
-    smoothness: float = 3.0
-    compression: float = 0.55
+    smoothness: float = 3.5
+    compression: float = 0.6
     #: The variance added to each component, as a share of the total. Faint contrasts then cannot make a domain.
-    floor: float = 0.018
+    floor: float = 0.015
     #: Neighbours share their smoothed noise, so a plain mixture is too sure of itself.
-    softness: float = 1.6
+    softness: float = 1.5
     #: A fit starts with up to this many times the groups that it ends with.
     excess: float = 2.0
 

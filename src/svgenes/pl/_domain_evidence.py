@@ -19,8 +19,8 @@ def domain_evidence(
 ) -> Drawn:
     """Plot how well each number of domains describes spots that had no part in drawing them.
 
-    The chosen number lies furthest above the dashed line, which is the price of further domains. A curve without a
-    bend means that the tissue changes gradually, and that other numbers would do as well.
+    The dashed line shows what each number would need to be as good as the chosen one, which is circled. Numbers that
+    come close to it would do about as well.
 
     Parameters
     ----------
@@ -51,7 +51,7 @@ def domain_evidence(
     counts, information, chosen = evidence["n_domains"], evidence["information"], evidence[evidence["chosen"]]
     (panel,) = make_panels(1, ax, ncols=1, size=(4.0, 3.0))
     panel.plot(counts, information, marker="o", markersize=4, color=PALETTE[0], label="gained")
-    panel.plot(counts, information - evidence["net_information"], linestyle="--", color=GREY, label="price")
+    panel.plot(counts, evidence["needed"], linestyle="--", color=GREY, label="needed")
     panel.scatter(chosen["n_domains"], chosen["information"], s=130, facecolors="none", edgecolors=PALETTE[3])
     panel.set(xlabel="Number of domains", ylabel="Information on held-out spots\n(log likelihood per spot)")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
