@@ -216,6 +216,14 @@ def test_differences_between_unlabelled_pieces_are_no_pattern(seed, caplog):
     assert set(svg.get.results(adata, by="library")["library"]) == {"piece 1", "piece 2"}
 
 
+@three_seeds
+def test_a_sparse_section_beside_a_dense_one_and_needles_far_apart_are_pieces(seed):
+    rng = np.random.default_rng(seed)
+    for parts in ([disc(rng, 3000), disc(rng, 300) + [3, 0]], [square(rng) * [1, 8], square(rng) * [1, 8] + [20, 0]]):
+        coords, pieces = stacked(parts)
+        assert_sections(table(coords), pieces)
+
+
 def test_pieces_take_the_names_of_a_column_and_divide_a_slide_but_not_a_sample():
     coords, cores = microarray(np.random.default_rng(0))
     assert spots_of(table(coords, what=cores)).library_key == "what"

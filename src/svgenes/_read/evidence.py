@@ -115,8 +115,8 @@ class Evidence:
                 "region" not in words(name) or name == region_key_of(self.table)
             ):
                 continue
-            codes, labels = pd.factorize(column(self.table, name, name).iloc[self.rows[sample]])
-            if codes.min() < 0 or str(labels[0]).lower() in {"unknown", "na", "nan", ""}:
+            codes, labels = pd.factorize(column(self.table, name, name).iloc[self.rows[sample]].map(str))
+            if codes.min() < 0 or {label.lower() for label in labels} <= {"unknown", "na", "nan", "none", ""}:
                 continue
             if len(labels) == 1 and kind != "unknown":
                 return True

@@ -13,7 +13,8 @@ def report(text: str) -> None:
 
     Python prints a record of this level to stderr where no handler is set up, and passes it to the handlers otherwise.
     """
-    note(text)
+    if not note(text):
+        return
     # Nobody can have changed scanpy's verbosity without importing it.
     settings = getattr(sys.modules.get("scanpy"), "settings", None)
     is_silenced = settings is not None and int(settings.verbosity) == 0

@@ -43,17 +43,19 @@ class Pieces:
 class Clumps:
     """The groups of spots that touch, judged from a sample on a grid that follows their spacing."""
 
-    def __init__(self, coords: FloatArray) -> None:
-        self.coords = coords
+    def __init__(self, coords: FloatArray, spots_per_square: float = _SPOTS_PER_SQUARE) -> None:
+        self.coords, self.spots_per_square = coords, spots_per_square
         self.rows = sampled(len(coords), max(2**15, len(coords) // 8))
         self.points = coords.take(self.rows, axis=0)[:, :2]
         self.corner = lower_corner(self.points)
         extent = -lower_corner(-self.points) - self.corner
-        self.side = max(np.sqrt(extent.prod() * 2 / len(self.rows)), extent.max() / len(self.rows)) or 1.0
+        self.side = (
+            max(np.sqrt(extent.prod() * 0.9 * spots_per_square / len(self.rows)), extent.max() / len(self.rows)) or 1.0
+        )
         for attempts_left in reversed(range(8)):
             squares = np.sort(self._squares_of(self.points))
             self.squares = squares[np.r_[True, squares[1:] > squares[:-1]]]
-            crowding = len(squares) / len(self.squares) / _SPOTS_PER_SQUARE
+            crowding = len(squares) / len(self.squares) / spots_per_square
             if crowding < 1.15 or not attempts_left or extent.max() / self.side > 1e6:
                 break
             self.side /= np.sqrt(crowding)
@@ -89,6 +91,14 @@ class Clumps:
 
     def pieces(self) -> Pieces | None:
         """The pieces; None for one tissue, whatever holes, tears, crumbs and stray spots it has."""
+        if (pieces := self._pieces()) is not None or self.spots_per_square > _SPOTS_PER_SQUARE:
+            return pieces
+        # Beside a dense piece, a sparse one falls into crumbs, and needs larger squares.
+        sizes = np.bincount(self.of_square)
+        is_crumbly = sizes[sizes < LEAST_SPOTS].sum() > max(LEAST_SPOTS, 0.02 * len(self.points))
+        return Clumps(self.coords, 6 * _SPOTS_PER_SQUARE).pieces() if is_crumbly else None
+
+    def _pieces(self) -> Pieces | None:
         if not self.are_several:
             return None
         is_large = np.bincount(self.codes) >= LEAST_SPOTS
@@ -101,19 +111,20 @@ class Clumps:
         if len(hulls) < 2:
             return None
         sizes, areas = np.bincount(labels), shapely.area(hulls)
-        widths, largest = np.sqrt(areas), sizes.argmax()
+        widths, largest = np.sqrt(areas), areas.argmax()
         of_clump = np.full(len(is_large), -1)
         of_clump[self.codes[inside]] = labels
         of_square = of_clump[self.of_square]
         filled = np.bincount(of_square[of_square >= 0]) * self.side**2
-        # Bands and arcs are layers of one tissue. A disc scores 1, and a rectangle of 1 by 5 scores 0.44.
-        is_compact = (4 * np.pi * areas > 0.45 * shapely.length(hulls) ** 2) & (filled > 0.5 * areas)
-        stands_alone = (sizes > 0.1 * sizes[largest]) | (shapely.distance(hulls, hulls[largest]) > widths[largest])
-        if (is_compact & stands_alone).sum() < 2 or sizes[is_compact].sum() < 0.7 * sizes.sum():
-            return None
         pairs, gaps = shapely.STRtree(hulls).query_nearest(
             hulls, return_distance=True, exclusive=True, all_matches=False
         )
+        # Bands and arcs are layers of one tissue. A disc scores 1, and a rectangle of 1 by 5 scores 0.44.
+        is_compact = (4 * np.pi * areas > 0.45 * shapely.length(hulls) ** 2) & (filled > 0.5 * areas)
+        is_compact |= gaps > shapely.length(hulls) / 2  # Layers never lie further apart than they are long.
+        stands_alone = (areas > 0.1 * areas[largest]) | (shapely.distance(hulls, hulls[largest]) > widths[largest])
+        if (is_compact & stands_alone).sum() < 2 or sizes[is_compact].sum() < 0.7 * sizes.sum():
+            return None
         both = shapely.convex_hull(shapely.geometrycollections(hulls[pairs.T]))
         tissue = shapely.union_all(shapely.buffer(hulls, self.side / 2))
         strays = self.points[~inside][~shapely.contains_xy(tissue, self.points[~inside])]
