@@ -9,15 +9,16 @@ from scipy.sparse.csgraph import connected_components
 from svgenes._space.graphs import edge_lengths, keep_edges, knn_graph, row_normalised, undirected
 from svgenes._space.order import snapped
 from svgenes._space.pooling import Pools
-from svgenes._tools.partitions import N_LEVELS, posterior, random_trees, scan
-from svgenes._tools.spot_noise import CountNoise, EvenNoise, Noise
+from svgenes._tools.partitions import posterior, random_trees, scan
+from svgenes._tools.spot_noise import N_LEVELS, CountNoise, EvenNoise, Noise
 from svgenes._types import FloatArray, Graph, IntArray
 
 _LEAST_REGION = 3
-#: No single region's share of wrong calls may exceed this multiple of alpha.
-_MOST_DOUBT = 4
+# The most that one site may be in doubt, in multiples of alpha. A large, sure region would pay for any edge or speck.
+_MOST_DOUBT = 5
 _SIDES = (1, -1)
 _ROUNDS = 3
+_PRIOR_PIECES = 0.5
 _ENCLOSED = 0.7
 _SHARPENING = 1.8
 _SCANNED_TREES = 6
@@ -51,7 +52,7 @@ class Ground:
         lengths = edge_lengths(places, nearest)
         graph = undirected(keep_edges(nearest, lengths <= 4 * np.quantile(lengths, 0.75)))
         # Where there are many sites, the edges of regions hold a smaller share of them.
-        trees = random_trees(places, int(np.clip(2**19 // len(places), 12, 48)), np.random.default_rng(seed))
+        trees = random_trees(places, int(np.clip(2**19 // len(places), 9, 48)), np.random.default_rng(seed))
         return cls(sites, sites.sums(depth), is_counts, graph, row_normalised(nearest), trees)
 
 
@@ -90,9 +91,7 @@ def locate_gene(ground: Ground, values: FloatArray, *, alpha: float, min_fold: f
         support = _evidence(ground, noise, halfway, side)
         labels = connected_components(ground.graph[sites][:, sites], directed=False)[1]
         is_supported = np.bincount(labels, support[sites] > _LEAST_SUPPORT) > 0
-        # A large, sure region would otherwise pay for doubtful specks.
-        is_sure = np.bincount(labels, 1 - chance[sites] - _MOST_DOUBT * alpha) <= 0
-        is_kept = is_supported & is_sure & (np.bincount(labels) >= _LEAST_REGION)
+        is_kept = is_supported & (np.bincount(labels) >= _LEAST_REGION)
         found, labels = sites[is_kept[labels]], labels[is_kept[labels]]
         regions[found] = regions.max() + np.cumsum(is_kept)[labels]
         calls[found], doubt[found] = side, 1 - chance[found]
@@ -116,7 +115,7 @@ def _fit(ground: Ground, noise: Noise, min_fold: float) -> tuple[Noise, float, F
 
     for trees in np.array_split(ground.trees[: max(len(ground.trees) // 3, _ROUNDS)], _ROUNDS):
         (fitted, _, _), pieces = means_and_pieces(trees)
-        prior = (pieces + 0.5) / (pieces + 0.5).sum()
+        prior = (pieces + _PRIOR_PIECES) / (pieces + _PRIOR_PIECES).sum()
         # From the neighbours, so that a single extreme spot stays noise.
         noise = noise.around(nearby @ fitted)
         quarter = len(fitted) // 4
@@ -145,8 +144,8 @@ def _limits(noise: Noise, typical: float, fold: float) -> tuple[float, float]:
 
 
 def _surest(chance: FloatArray, alpha: float) -> IntArray:
-    """The most sites, each more likely right than wrong, among which the expected share of errors is ``alpha``."""
-    sites = np.flatnonzero(chance > 0.5)
+    """The most sites among which the expected share of errors is ``alpha``."""
+    sites = np.flatnonzero(chance > max(1 - _MOST_DOUBT * alpha, 0.5))
     doubts = np.sort(1 - chance[sites])
     n_kept = (np.cumsum(doubts) <= alpha * np.arange(1, len(sites) + 1)).sum()
     return sites[1 - chance[sites] <= doubts[n_kept - 1]] if n_kept else sites[:0]

@@ -12,12 +12,12 @@ import numpy as np
 from svgenes._runtime.jit import kernel
 from svgenes._types import Array, FloatArray, IntArray
 
-#: Fixed, so that the loops over levels become a few vector instructions.
-N_LEVELS = 16
 # An edge that crosses a node crosses each of its halves with about this probability.
 _CUT = 0.7
 # Smaller likelihood ratios cannot matter, and their products would be slow subnormal numbers.
 _NEGLIGIBLE = np.float32(1e-15)
+# A node that is this unlikely to be cut counts as one piece.
+_UNLIKELY = 1e-3
 
 
 def random_trees(coords: FloatArray, n_trees: int, rng: np.random.Generator) -> IntArray:
@@ -77,66 +77,67 @@ def posterior(trees: IntArray, logs: Array, prior: FloatArray, summaries: FloatA
     logs -= logs.max(axis=0)
     likelihood = np.exp(np.maximum(logs, -30, out=logs), out=logs)
     n_spots, weights = likelihood.shape[1], prior.astype(np.float32)
-    ratios = np.empty((2 * n_spots - 1, N_LEVELS), np.float32)
+    ratios = np.empty((2 * n_spots - 1, len(prior)), np.float32)
     ratios[:n_spots] = (likelihood / (weights @ likelihood)).T
-    means, pieces = np.zeros((3, n_spots)), np.zeros(N_LEVELS)
-    _add_posteriors(trees, ratios, weights, (summaries * prior).astype(np.float32), means, pieces)
-    return means / len(trees), prior * pieces / len(trees)
-
-
-@kernel
-def _add_posteriors(
-    trees: IntArray, ratios: Array, prior: Array, summaries: Array, means: FloatArray, pieces: FloatArray
-) -> None:
-    """``ratios`` holds each node's likelihood as one piece of each level, over its likelihood under the whole prior."""
-    n_spots = means.shape[1]
-    cut, kept = np.float32(_CUT), np.float32(1 - _CUT)
-    p_cut = np.empty(len(ratios), np.float32)
-    # Per node: what the pieces above it add to the three means, and the probability that it is in none of them.
-    above = np.zeros((len(ratios), 4), np.float32)
-    own = np.empty((n_spots, 3), np.float32)
-    for spot in range(n_spots):
-        own[spot, 0], own[spot, 1], own[spot, 2] = _summarise(summaries, ratios, spot)
+    weighted = (summaries * prior).astype(np.float32)
+    sums, pieces = np.zeros((n_spots, 4), np.float32), np.zeros(len(prior), np.float32)
     for tree in trees:
-        for node in range(n_spots, len(ratios)):
-            left, right = tree[node - n_spots, 0], tree[node - n_spots, 1]
-            whole = np.float32(0)
-            for level in range(N_LEVELS):
-                whole += prior[level] * ratios[left, level] * ratios[right, level]
-            scale = np.float32(1) / (kept * whole + cut)
-            p_cut[node] = cut * scale
-            for level in range(N_LEVELS):
-                ratio = ratios[left, level] * ratios[right, level] * scale
-                ratios[node, level] = ratio if ratio > _NEGLIGIBLE else np.float32(0)
-        above[-1, 3] = 1
-        for node in range(len(ratios) - 1, n_spots - 1, -1):
-            first, second, third, reached = above[node, 0], above[node, 1], above[node, 2], above[node, 3]
-            if reached > 0:
-                a, b, c = _summarise(summaries, ratios, node)
-                share = reached * kept
-                first, second, third = first + share * a, second + share * b, third + share * c
-                for level in range(N_LEVELS):
-                    pieces[level] += share * ratios[node, level]
-                reached = reached * p_cut[node] if reached * p_cut[node] > 1e-4 else np.float32(0)
-            for side in range(2):
-                child = tree[node - n_spots, side]
-                above[child, 0], above[child, 1], above[child, 2], above[child, 3] = first, second, third, reached
-        for spot in range(n_spots):
-            for number in range(3):
-                means[number, spot] += above[spot, number] + above[spot, 3] * own[spot, number]
-
-
-@kernel(inline=True)
-def _summarise(summaries: Array, ratios: Array, node: int) -> tuple[np.float32, np.float32, np.float32]:
-    a = b = c = np.float32(0)
-    for level in range(N_LEVELS):
-        a += summaries[0, level] * ratios[node, level]
-        b += summaries[1, level] * ratios[node, level]
-        c += summaries[2, level] * ratios[node, level]
-    return a, b, c
+        _descend(tree, ratios, _ascend(tree, ratios, weights), weighted, sums, pieces)
+    means = sums[:, :3].T + sums[:, 3] * (weighted @ ratios[:n_spots].T)
+    return means.astype(float) / len(trees), prior * pieces / len(trees)
 
 
 @kernel
+def _ascend(tree: IntArray, ratios: Array, prior: Array) -> Array:
+    """Return each node's probability of being cut, given that it is in no larger piece.
+
+    Fill in ``ratios``: each node's likelihood as one piece of each level, over its likelihood under the whole prior.
+    """
+    cut, kept = np.float32(_CUT), np.float32(1 - _CUT)
+    p_cut, joint = np.empty(len(tree), np.float32), np.empty_like(prior)
+    for node in range(len(tree)):
+        left, right, whole = tree[node, 0], tree[node, 1], np.float32(0)
+        for level in range(len(prior)):
+            joint[level] = ratios[left, level] * ratios[right, level]
+            whole += prior[level] * joint[level]
+        scale, own = np.float32(1) / (kept * whole + cut), len(tree) + 1 + node
+        p_cut[node] = cut * scale
+        for level in range(len(prior)):
+            ratio = joint[level] * scale
+            ratios[own, level] = ratio if ratio > _NEGLIGIBLE else np.float32(0)
+    return p_cut
+
+
+@kernel
+def _descend(tree: IntArray, ratios: Array, p_cut: Array, weighted: Array, sums: Array, pieces: Array) -> None:
+    """Add, for each spot, what the pieces above it give to the three means, and its probability of being in none."""
+    n_spots = len(sums)
+    above = np.empty((len(tree), 4), np.float32)
+    above[-1, 0] = above[-1, 1] = above[-1, 2] = 0
+    above[-1, 3] = 1
+    for node in range(len(tree) - 1, -1, -1):
+        first, second, third, reached = above[node, 0], above[node, 1], above[node, 2], above[node, 3]
+        if reached > 0:
+            is_last = p_cut[node] < 0.5 and reached * p_cut[node] < _UNLIKELY
+            share = reached * np.float32(1 - _CUT) / (np.float32(1) - p_cut[node] if is_last else np.float32(1))
+            a = b = c = np.float32(0)
+            for level in range(len(pieces)):
+                ratio = share * ratios[n_spots + node, level]
+                a += weighted[0, level] * ratio
+                b += weighted[1, level] * ratio
+                c += weighted[2, level] * ratio
+                pieces[level] += ratio
+            first, second, third = first + a, second + b, third + c
+            reached = np.float32(0) if is_last else reached * p_cut[node]
+        for side in range(2):
+            child = tree[node, side]
+            for slot, value in enumerate((first, second, third, reached)):
+                if child < n_spots:
+                    sums[child, slot] += value
+                else:
+                    above[child - n_spots, slot] = value
+
+
 def scan(trees: IntArray, log_ratios: Array) -> FloatArray:
     """Per spot, the best evidence of the nodes above it. A node that owes its evidence to one part is passed over.
 
@@ -145,24 +146,29 @@ def scan(trees: IntArray, log_ratios: Array) -> FloatArray:
     trees and their nodes, these by size, so that no spot's evidence exceeds ``-log(p)`` but with probability p.
     """
     n_rows, n_spots = log_ratios.shape
-    n_nodes = 2 * n_spots - 1
-    sums, sizes = np.empty((n_nodes, n_rows)), np.ones(n_nodes)
+    sums, sizes = np.empty((2 * n_spots - 1, n_rows)), np.ones(2 * n_spots - 1)
     sums[:n_spots] = log_ratios.T
-    best_below, own, evidence = np.zeros(n_nodes), np.empty(n_nodes), np.full(n_spots, -np.inf)
+    evidence = np.full(n_spots, -np.inf)
     for tree in trees:
-        own[:] = -np.inf
-        for node in range(n_spots, n_nodes):
-            left, right, best = tree[node - n_spots, 0], tree[node - n_spots, 1], 0.0
-            sizes[node] = sizes[left] + sizes[right]
-            for row in range(n_rows):
-                sums[node, row] = sums[left, row] + sums[right, row]
-                best = max(best, sums[node, row])
-            best_below[node] = max(best, best_below[left], best_below[right])
-            if best > 1 and best >= best_below[node]:
-                own[node] = best + np.log(sizes[node])
-        price = np.log(n_rows * len(trees) * sizes[n_spots:].sum())
-        for node in range(n_nodes - 1, n_spots - 1, -1):
-            for side in range(2):
-                own[tree[node - n_spots, side]] = max(own[tree[node - n_spots, side]], own[node])
-        evidence = np.maximum(evidence, own[:n_spots] - price)
+        own = np.full(len(sizes), -np.inf)
+        _scan_tree(tree, sums, sizes, own)
+        np.maximum(evidence, own[:n_spots] - np.log(n_rows * len(trees) * sizes[n_spots:].sum()), out=evidence)
     return evidence
+
+
+@kernel
+def _scan_tree(tree: IntArray, sums: FloatArray, sizes: FloatArray, evidence: FloatArray) -> None:
+    n_spots, best_below = len(tree) + 1, np.zeros(len(sizes))
+    for node in range(n_spots, len(sizes)):
+        left, right, best = tree[node - n_spots, 0], tree[node - n_spots, 1], 0.0
+        sizes[node] = sizes[left] + sizes[right]
+        for row in range(sums.shape[1]):
+            sums[node, row] = sums[left, row] + sums[right, row]
+            best = max(best, sums[node, row])
+        best_below[node] = max(best, best_below[left], best_below[right])
+        if best > 1 and best >= best_below[node]:
+            evidence[node] = best + np.log(sizes[node])
+    for node in range(len(sizes) - 1, n_spots - 1, -1):
+        for side in range(2):
+            child = tree[node - n_spots, side]
+            evidence[child] = max(evidence[child], evidence[node])

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._tools.partitions import N_LEVELS
 from svgenes._types import Array, FloatArray
 
+N_LEVELS = 16
 # From -1 to 1, and closest around the typical level, where a spot's call is decided.
 _STEPS = np.r_[-(np.linspace(1, 0, N_LEVELS // 2)[:-1] ** 1.5), np.linspace(0, 1, N_LEVELS // 2 + 1) ** 1.5]
 # The Poisson limit, as nearly as single precision allows.
