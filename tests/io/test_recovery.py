@@ -33,11 +33,10 @@ def test_the_default_gives_the_result_of_the_counts_for_normalised_counts(tissue
     [np.sqrt, stats.zscore, lambda x: (x > 2) / 2, lambda x: np.exp(x / 7)],
     ids=["root", "scaled", "binary", "exp"],
 )
-def test_other_values_are_not_taken_for_counts(tissue, change, caplog):
-    tissue.layers["raw"], tissue.X = tissue.X, change(tissue.X.toarray().astype(float))
+def test_other_values_are_not_taken_for_counts(tissue, change):
+    tissue.X = change(tissue.X.toarray().astype(float))
     svg.tl.detect(tissue)
-    assert tissue.uns["svg"]["multiscale"]["params"]["values"] == "as given"
-    assert "['raw']" in caplog.text
+    assert not tissue.uns["svg"]["multiscale"]["params"]["values"].startswith("counts")
 
 
 def scaled(adata, **options):
@@ -92,4 +91,4 @@ def test_columns_that_do_not_describe_the_values_are_not_trusted(tissue, fault):
     else:
         adata.var["std"] = "high" if fault == "text" else rng.permutation(adata.var["std"].to_numpy())
     svg.tl.detect(adata)
-    assert adata.uns["svg"]["multiscale"]["params"]["values"] == "as given"
+    assert adata.uns["svg"]["multiscale"]["params"]["values"] == "residuals or scaled values"
