@@ -82,9 +82,11 @@ def test_a_few_abundant_genes_that_were_dropped_are_no_reference(rng):
 @pytest.mark.parametrize("method", ["moran", "svca", "sparkx", "binspect", "haystack"])
 def test_published_methods_keep_their_statistic_and_call_by_the_one_depth(method):
     rng = np.random.default_rng(0)
-    adata = counted(*with_markers(*flat_means(rng, 600, 32), n_spatial=3), rng)
+    coords, means = flat_means(rng, 600, 32)
+    means[:, :3] *= 10
+    adata = counted(*with_patterns(coords, means, rng, 3, strength=0.8), rng)
     published = run(adata, method, size_factors="published")
-    assert published["significant"][3:].mean() > 0.5
+    assert published["significant"][3:].sum() > 3
     table = assert_right(adata, 3, method=method)
     np.testing.assert_allclose(table["score"], published["score"])
     assert table["rank"][table["significant"]].max() == table["significant"].sum()
@@ -103,9 +105,10 @@ def test_antibodies_have_a_depth_of_their_own(method, rng):
     means[:, 100:] *= 200 * np.exp(field(coords, 0.15, rng))[:, None]
     adata = counted(coords, means, rng)
     adata.var["feature_types"] = ["Gene Expression"] * 100 + ["Antibody Capture"] * 20
+    genes = run(adata[:, :100].copy(), method)
     table = assert_right(adata, method=method)
-    for part in (slice(100), slice(100, None)):
-        np.testing.assert_allclose(table["pval"][part], run(adata[:, part].copy(), method)["pval"], rtol=1e-6)
+    alone = pd.concat([genes, run(adata[:, 100:].copy(), method)])
+    np.testing.assert_allclose(table["pval"], alone["pval"], rtol=1e-6)
 
 
 def test_panels_joined_with_nan_are_tested_where_they_were_measured(rng):

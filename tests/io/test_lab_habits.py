@@ -14,7 +14,9 @@ import svgenes as svg
 from tissues import real
 from uneven import field
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::scanpy", "ignore::UserWarning", "ignore::FutureWarning", "ignore::numba.NumbaWarning"
+)
 
 SECTIONS = [
     "breast_cancer_4_sections", "cosmx_lung", "dlpfc_151673", "dlpfc_4sections", "olfactory_bulb", "osmfish_cortex",
@@ -33,16 +35,12 @@ def with_known_genes(name):
     genes = np.sort(rng.choice(np.flatnonzero(adata.X.getnnz(axis=0) > 20), 25, replace=False))
     adata, totals, coords = adata[near][:, genes], totals[near], coords[near]
     means = np.outer(totals / totals.mean(), rng.uniform(0.5, 3, N_SPATIAL + N_FLAT))
-    means[:, :N_SPATIAL] *= np.exp(
-        0.8 * np.transpose([field(coords / coords.std(axis=0).max(), 0.6, rng) for _ in range(N_SPATIAL)])
-    )
-    counts = sparse.hstack(
-        [sparse.csr_matrix(rng.poisson(means)), np.minimum(adata.X.toarray(), 20)], "csr", np.float32
-    )
+    for gene in range(N_SPATIAL):
+        means[:, gene] *= np.exp(0.8 * field(coords / coords.std(axis=0).max(), 0.6, rng))
+    counts = sparse.csr_matrix(np.c_[rng.poisson(means), np.minimum(adata.X.toarray(), 20)], dtype=np.float32)
     planted = ad.AnnData(counts, adata.obs.copy(), obsm={"spatial": adata.obsm["spatial"].copy()})
-    planted.var_names = (
-        [f"spatial{n}" for n in range(N_SPATIAL)] + [f"flat{n}" for n in range(N_FLAT)] + list(adata.var_names)
-    )
+    known = [f"spatial{n}" for n in range(N_SPATIAL)] + [f"flat{n}" for n in range(N_FLAT)]
+    planted.var_names = [*known, *adata.var_names]
     return planted
 
 

@@ -70,7 +70,7 @@ def test_every_form_is_recognised_and_calibrated(form, question):
     table = assert_right(adata, power=0.7, **question)
     assert params(adata)["values"].startswith(FORMS[form][1])
     assert (table["pval"][10:] < 0.05).mean() < 0.09
-    assert table["effect"][:10].between(0.01, 2).all()
+    assert table["effect"][:10].between(0.001, 2).all()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -15,7 +15,7 @@ def clustered(adata, key="leiden"):
     sc.pp.normalize_total(adata)
     sc.pp.log1p(adata)
     sc.pp.pca(adata, 20)
-    sc.pp.neighbors(adata)
+    sc.pp.neighbors(adata, method="gauss")  # UMAP's weights take long to compile.
     sc.tl.leiden(adata, key_added=key, flavor="igraph", n_iterations=2)
     return adata
 

@@ -89,7 +89,9 @@ def _run_both(
     if piece.published is None:
         return _run_piece(method, piece, roles, n_perms, advance, dict)
     half = partial(_scaled, advance, 0.5)
-    published = _run_piece(method, piece.published, roles, None, half, None).columns
+    memo: dict[str, Any] | None = {} if np.array_equal(piece.section.rows, piece.published.section.rows) else None
+    first, piece = (replace(each, section=each.section.with_depth(memo=memo)) for each in (piece.published, piece))
+    published = _run_piece(method, first, roles, None, half, None).columns
     return _run_piece(method, piece, roles, n_perms, half, partial(_with_published, published))
 
 

@@ -91,6 +91,8 @@ class Section:
     #: Seeds all randomness. Draw in ``survey`` or ``prepare``, so that a gene's result does not depend on its block.
     seed: int = 0
     n_jobs: int = 1
+    #: Shared by the two runs of a published method on these spots; see :meth:`once`.
+    memo: dict[str, Any] | None = None
 
     @property
     def n_spots(self) -> int:
@@ -136,6 +138,14 @@ class Section:
     def raw(self, block: Block) -> Block:
         """For a method that reads raw counts: the block as it is, or divided by depth if its totals will not do."""
         return block if self.depth_source == "auto" else self.normalised(block, log=False)
+
+    def once(self, name: str, make: Callable[[], Result]) -> Result:
+        """Return ``make()``, which must not depend on the values or the depth, so that a second run can reuse it."""
+        if self.memo is None:
+            return make()
+        if name not in self.memo:
+            self.memo[name] = make()
+        return self.memo[name]
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Spread independent pieces of ``survey`` or ``prepare`` over the run's threads. Not for ``score``."""

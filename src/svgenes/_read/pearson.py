@@ -28,7 +28,8 @@ def counts_from_residuals(table: AnnData, layer: str | None, matrix: Matrix) -> 
     with matrix.genes(thinned(np.flatnonzero(matrix.used), _SAMPLED_SPOTS)) as source:
         sample = source.read(genes).toarray()
     stated = table.uns.get("pearson_residuals_normalization", {}).get("theta", 100)
-    sparsest = np.argsort(-(sample < 0).mean(axis=0), kind="stable")[:_WITNESSES]
+    # A zero has the residual -sqrt(m), so the rarest genes have the mildest negative ones.
+    sparsest = np.argsort((np.minimum(sample, 0) ** 4).mean(axis=0), kind="stable")[:_WITNESSES]
     with np.errstate(all="ignore"):
         for theta in dict.fromkeys([stated, np.inf, 10]):
             if (known := _first_spots(sample[:, sparsest[:2]], theta)) is None:

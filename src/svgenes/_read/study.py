@@ -18,7 +18,7 @@ from svgenes._read.clusters import with_clusters_held_out
 from svgenes._read.controls import read_controls, read_fields, read_other_controls
 from svgenes._read.depth import DepthReader, for_published_method, is_distorted
 from svgenes._read.layout import SectionRows, Spots
-from svgenes._read.modalities import read_modalities
+from svgenes._read.modalities import GENES, read_modalities
 from svgenes._read.needs import Needs
 from svgenes._read.recorded_depth import RecordedDepth, depth_of_dropped_genes
 from svgenes._read.sections import SectionReader
@@ -60,8 +60,10 @@ def read_study(layout: Spots, needs: Needs, *, seed: int, n_jobs: int, earlier: 
         control = ~control  # A matrix of controls alone is the user's own choice, and has no other background.
     reader, modalities = SectionReader.of(layout, needs, seed, n_jobs), read_modalities(table, control)
     first, *others = (
-        _Modality(reader, wanted & columns, control & columns, columns & ~control, None if number else earlier).read()
-        for number, columns in enumerate(modalities.values())
+        _Modality(
+            reader, wanted & columns, control & columns, columns & ~control, earlier if name == GENES else None
+        ).read()
+        for name, columns in modalities.items()
         if (wanted & columns).any()
     )
     notes = [*layout.notes, *first.notes]

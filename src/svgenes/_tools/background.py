@@ -15,8 +15,8 @@ from svgenes._types import Block, FloatArray, IntArray
 
 _LEAST_COUNTS = 50
 _SMALLEST_RUN = 16
-#: A gene's own background lies between these quantiles of the controls' levels.
-_LEVEL_RANGE = (0.05, 0.95)
+#: Probes differ in their background. A gene's lies within this many of the controls' standard deviations, in logs.
+_DEVIATIONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,9 @@ class Background:
         both = controls @ weights
         exposure = _exposure(both, totals / totals.mean())
         maps = np.array([_smoothed(seen, exposure, fields) for seen in (both, both - even, even)])
-        low, high = np.quantile(counts, _LEVEL_RANGE) / n_spots
-        return cls(maps, counts.sum() / len(counts) / n_spots, (low, high))
+        levels = np.log(counts + 1)
+        low, high = np.exp(levels.mean() + _DEVIATIONS * levels.std() * np.array([-1, 1])) / n_spots
+        return cls(maps, counts.mean() / n_spots, (low, high))
 
     def correction(self, depth: FloatArray, map_of_gene: IntArray) -> "Correction":
         """For this depth. ``map_of_gene`` is 0 for a gene, 1 for an even control and 2 for an odd one."""
