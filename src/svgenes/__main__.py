@@ -123,7 +123,7 @@ def _report(args: argparse.Namespace) -> None:
     notes = first_look(data, given)
     plt.switch_backend("agg")
     title = f"Spatially variable genes in {_stem(args.input)}"
-    svg.pl.report(data, page, title=title, notes=notes, table_key=given.get("table_key"))
+    svg.pl.report(data, page, title=title, notes=notes, overwrite=args.force, table_key=given.get("table_key"))
     print(f"Wrote {page} and {page.with_suffix('.xlsx')}")
 
 

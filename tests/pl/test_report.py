@@ -144,6 +144,17 @@ def test_nothing_is_written_without_results_or_a_proper_name(tissue, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_workbook_of_the_users_own_is_not_replaced(tissue, tmp_path):
+    svg.tl.distance(tissue, "domain", to="L1")
+    svg.pl.report(tissue, tmp_path / "r.html")
+    svg.pl.report(tissue, tmp_path / "r.html")
+    openpyxl.Workbook().save(tmp_path / "r.xlsx")
+    mine = (tmp_path / "r.xlsx").read_bytes()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        svg.pl.report(tissue, tmp_path / "r.html")
+    assert (tmp_path / "r.xlsx").read_bytes() == mine
+
+
 def test_one_command_from_a_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_xenium("slide")

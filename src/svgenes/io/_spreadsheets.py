@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
-from zipfile import ZIP_DEFLATED, ZipFile
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import numpy as np
 import pandas as pd
@@ -44,6 +44,7 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
     outline = io.BytesIO()
     rows_of: dict[str, pd.DataFrame] = {}
     with xlsxwriter.Workbook(outline, {"in_memory": True}) as book:
+        book.set_properties({"author": "svgenes"})
         bold = book.add_format({"bold": True})
         for title, table in tables.items():
             for start in range(0, max(len(table), 1), _SHEET_ROWS):
@@ -67,6 +68,15 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
                 above, below = re.sub(rb"<dimension [^>]*>", extent.encode(), content).split(b"</sheetData>")
                 content = b"".join([above, _rows_xml(rows), b"</sheetData>", below])
             file.writestr(name, content)
+
+
+def is_own_workbook(path: Path) -> bool:
+    """Whether ``write_workbook`` wrote this file, and nobody has saved it since."""
+    try:
+        with ZipFile(path) as file:
+            return b">svgenes</cp:lastModifiedBy>" in file.read("docProps/core.xml")
+    except (BadZipFile, KeyError):
+        return False
 
 
 def _rows_xml(table: pd.DataFrame) -> bytes:

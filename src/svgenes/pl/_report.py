@@ -14,7 +14,7 @@ from svgenes._read.selection import Data
 from svgenes._results.positions import positions_now
 from svgenes.io._destination import check_destination, replacing
 from svgenes.io._sample import SOURCE_KEY
-from svgenes.io._spreadsheets import write_workbook
+from svgenes.io._spreadsheets import is_own_workbook, write_workbook
 from svgenes.pl._page import tables, wording
 from svgenes.pl._page.canvas import FIRST, SCALE, packed
 from svgenes.pl._page.chapters import Chapters, is_ranking
@@ -29,13 +29,14 @@ def report(
     *,
     title: str | None = None,
     notes: Sequence[str] = (),
+    overwrite: bool = False,
     table_key: str | None = None,
 ) -> None:
     """Write every run on the object as one page, which opens offline and can be mailed.
 
     The page says what was found in plain sentences, shows maps, and has a table of all genes and a methods paragraph.
-    A workbook of all tables is written beside it, under the same name with ``.xlsx``. Both replace any file of that
-    name. Nothing is computed anew and the object is not changed; see :doc:`/report`.
+    A workbook of all tables is written beside it, under the same name with ``.xlsx``. An earlier report is replaced.
+    No test is run and the object is not changed; see :doc:`/report`.
 
     Parameters
     ----------
@@ -47,6 +48,8 @@ def report(
         The page's heading; by default "Spatially variable genes".
     notes
         Sentences to add to the page's list of what was inferred or left out.
+    overwrite
+        Replace a workbook of that name even if it is not a report's, or was edited since.
     table_key
         The table of a SpatialData that has several.
 
@@ -63,6 +66,10 @@ def report(
     workbook = path.with_suffix(".xlsx")
     check_destination(path, (".html", ".htm"))
     check_destination(workbook, (".xlsx",))
+    if workbook.exists() and not (overwrite or is_own_workbook(workbook)):
+        raise FileExistsError(
+            f"{workbook} is not an unedited report's workbook. Choose another name, or overwrite=True."
+        )
     maker = Chapters(data, table_key)
     chapters, main, source = maker.all(), maker.runs[maker.main], maker.table.uns.get(SOURCE_KEY, {})
     explorer, view = _explorer(maker)

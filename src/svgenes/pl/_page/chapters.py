@@ -28,7 +28,17 @@ from svgenes.pl._page.view import Map, View
 from svgenes.pl._page.wording import count, number
 
 _N_TOP, _MOST_MAPS, _NAMES_IN_A_ROW, _MOST_ROWS = 12, 24, 8, 60
-_NOT_SHOWN = ("genes", "groups", "libraries", "library_groups", "conditions", "sections", "spots", "profiles")
+_NOT_SHOWN = (
+    "genes",
+    "groups",
+    "libraries",
+    "library_groups",
+    "conditions",
+    "sections",
+    "spots",
+    "profiles",
+    "evidence",
+)
 #: As in ``pl.genes``, a spot is drawn for a cell type that makes up at least this much of it.
 _LEAST_SHARE = 0.25
 
@@ -106,6 +116,8 @@ class Chapters:
         run = self.runs[self.main]
         with chapter.trying("The maps"):
             view = self.view(self.main)
+            if (n_drawn := len(view.canvas.tissues)) < len(view.spots.parts):
+                chapter.notes.append(f"The maps of this page show {n_drawn} of the {len(view.spots.parts)} sections.")
             if picture := view.tissue_picture():
                 chapter.maps.append(Map(view, "Tissue image", picture=picture))
             summary, used = view.inputs.matrix.summary, view.spots.used
@@ -144,11 +156,11 @@ class Chapters:
             best_first = genes.sort_values("rank").groupby("module", observed=True)
             members = {str(label): list(rows.index) for label, rows in best_first}
             chapter.finding = wording.modules(members)
-        for name in dict.fromkeys([*wrote["obs"], run.info.groups_from or ""]):
+        for name in dict.fromkeys([run.info.groups_from or "", *wrote["obs"]]):
             if name not in table.obs.columns:
                 continue
             if name != run.info.groups_from and pd.api.types.is_float_dtype(table.obs[name].dtype):
-                chapter.maps.append(self.view(key).values(name, table.obs[name]))
+                chapter.maps.append(self.view(key).values(name, table.obs[name], wording.column_caption(name)))
             else:
                 labels = read_labels(table, name, "labels")
                 chapter.maps.append(self.view(key).labels(name, labels))

@@ -193,6 +193,15 @@ def ranking(run: Run, best: Sequence[str]) -> str:
     return f"{text} ({_rule(run)})." + (f" Examples: {listed(best[:6])}." if best else "")
 
 
+def column_caption(name: str) -> str:
+    """What a column of numbers that a tool wrote means, where its name does not say."""
+    meanings = {
+        "_contamination": "The estimated share of each cell's counts that came from its neighbours",
+        "_confidence": "How sure each spot's label is, from 0 to 1",
+    }
+    return next((meaning for ending, meaning in meanings.items() if name.endswith(ending)), "")
+
+
 def gene_caption(run: Run, row: pd.Series) -> str:
     """A gene's figures, to stand below its map."""
     parts = [f"rank {number(row['rank'])}"]
