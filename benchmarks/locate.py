@@ -54,14 +54,14 @@ class Esda:
         return stats.false_discovery_control(2 * stats.norm.sf(np.abs(np.nan_to_num(z)))) < 0.05
 
 
-def all_calls(adata, genes, with_moran=True):
-    """By method, spots x genes of -1, 0 and 1."""
+def all_calls(adata, genes):
+    """By method, spots x genes of -1, 0 and 1. esda is slow, and gets only the first ten genes."""
     svg.tl.locate(adata, adata.var_names[genes])
     peer = Esda(adata)
     calls = {"locate": adata.obsm["svg_hotspots"].to_numpy()}
     with warnings.catch_warnings(action="ignore"):
-        for name, method in (("Getis-Ord", peer.getis_ord), ("local Moran", peer.local_moran))[: 1 + with_moran]:
-            calls[name] = np.column_stack([method(gene) for gene in genes])
+        for name, method in (("Getis-Ord", peer.getis_ord), ("local Moran", peer.local_moran)):
+            calls[name] = np.column_stack([method(gene) for gene in genes[:10]])
     return calls
 
 
@@ -119,19 +119,19 @@ def nulls(rng):
         ("high in 2% of spots", np.where(rng.uniform(size=size) < 0.02, 50, 0.2), 0.1),
     ):
         yield f"Real Visium depth, {name}", with_genes(coords, depth, rates, rng, dispersion), np.arange(100)
-    for name in ("dlpfc_151673", "olfactory_bulb", "cosmx_lung", "slideseq_cerebellum", "seqfish_embryo"):
+    for name in ("dlpfc_151673", "olfactory_bulb", "cosmx_lung", "slideseq_cerebellum"):
         adata = shuffled(real(name))
         commonest = np.argsort(-np.ravel(adata.X.sum(axis=0)))[:1000]
-        yield f"{name}, shuffled", adata, commonest[:: len(commonest) // 100][:100]
+        yield f"{name}, shuffled", adata, rng.choice(commonest, 100, replace=False)
 
 
 def null():
     rows = []
     for name, adata, genes in nulls(np.random.default_rng(2)):
-        shares = {method: calls.any(axis=0).mean() for method, calls in all_calls(adata, genes, False).items()}
-        with warnings.catch_warnings(action="ignore"):
-            peer = Esda(adata)
-            shares["local Moran (10 genes)"] = np.mean([peer.local_moran(gene).any() for gene in genes[::10]])
+        shares = {
+            f"{method} ({calls.shape[1]} genes)": calls.any(axis=0).mean()
+            for method, calls in all_calls(adata, genes).items()
+        }
         rows.append({"Flat genes": name, **shares})
     report("locate_null", pd.DataFrame(rows))
 
