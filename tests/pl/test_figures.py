@@ -369,6 +369,7 @@ def test_outlines_and_denoised_maps_are_those_of_locate(tissue):
     with pytest.raises(KeyError, match=r"run svg\.tl\.locate first"):
         svg.pl.genes(tissue, "g0", outlines=True)
     svg.tl.locate(tissue, ["g1", "g0"])
+    assert len(svg.pl.genes(tissue, show=False)) == 2
     axes = svg.pl.genes(tissue[:, ::-1], outlines=True, denoised=True, show=False)
     assert [ax.get_title() for ax in axes] == ["g1", "g0"]
     np.testing.assert_allclose(drawn(axes[1], tissue), np.log1p(tissue.obsm["svg_fitted"]["g0"]), rtol=1e-6)
@@ -430,3 +431,9 @@ def test_features_are_drawn_like_genes(tissue):
     np.testing.assert_allclose(drawn(ax, tissue), tissue.obsm["features"][:, 1])
     high = tissue.obsm["svg_hotspots"]["features_1"] == 1
     assert (high == (tissue.obs["domain"] == "white matter")).mean() > 0.95
+
+
+def test_a_map_keeps_to_the_one_section_of_its_run(detected):
+    detected.obs["sample"] = np.where(np.arange(324) % 2, "a", "b")
+    assert len(svg.pl.genes(detected, "g0", show=False).collections[0].get_offsets()) == 324
+    assert len(svg.pl.genes(detected, "g0", library_key="sample", show=False)) == 2

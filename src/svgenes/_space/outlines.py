@@ -29,11 +29,14 @@ class Mosaic:
         centre = np.median(coords, axis=0)
         places = distinct_rows(coords - centre)[0]
         tree = KDTree(places, balanced_tree=False)
-        reach = np.quantile(tree.query(thinned(places, 2000), [min(7, len(places))])[0], 0.9) or 1.0
-        # Points in the empty space around the spots close their tiles.
+        reach = 1.25 * np.quantile(tree.query(thinned(places, 2000), [min(4, len(places))])[0], 0.9) or 1.0
+        # Points in the empty space around the spots close their tiles. The nearer ones follow the tissue's edge.
         filled = distinct_rows(np.rint(places / reach))[0]
         around = reach * distinct_rows((filled[:, None] + _AROUND).reshape(-1, 2))[0]
-        points = np.r_[coords - centre, around[tree.query(around)[0] > reach]]
+        gaps, nearest = tree.query(around)
+        around, gaps, nearest = around[gaps > reach], gaps[gaps > reach], places[nearest[gaps > reach]]
+        drawn_in = nearest + (around - nearest) * (reach / gaps)[:, None]
+        points = np.r_[coords - centre, around, drawn_in[gaps < 2.5 * reach]]
         # A slight shake parts the spots that coincide.
         points += np.random.default_rng(0).normal(0, 1e-3 * reach, points.shape)
         tiles = Voronoi(points)

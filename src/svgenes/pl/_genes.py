@@ -14,7 +14,7 @@ from svgenes._read.named import named_positions
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._results.located import LocatedMaps
 from svgenes._results.run import Run
-from svgenes._results.store import ranking_keys, read_run
+from svgenes._results.store import latest_key, ranking_keys, read_run
 from svgenes._types import BoolArray
 from svgenes.pl._expression import read_expression
 from svgenes.pl._maps import Limit, Quantity, draw_quantities, layout_like, read_tissues
@@ -201,7 +201,7 @@ def _run_to_draw(
         # Named genes are drawn in all cells, whichever type the last run happened to be about.
         runs = [run for run in runs if run.info.selection.cell_type in {None, cell_type}]
     elif not runs:
-        return read_run(table)  # Which says what to do.
+        return read_run(table, latest_key(table, having="regions"))  # Or an error that says what to do.
     if cell_type is not None:
         runs = [run for run in runs if _has_tested(run, cell_type_key, str(cell_type))] or runs
     return runs[-1] if runs else None

@@ -74,11 +74,17 @@ def layout_like(
     }
     if params.get("values_stated") and selection.values == "auto":
         inherited["values"] = params["values_stated"]
-    if params.get("pooled") and selection.library_key is None:
+    if selection.library_key is None and (params.get("pooled") or _was_one_section(params, table.n_obs)):
         inherited["library_key"] = False
     if spatial_key is not None:
         inherited["spatial_key"] = spatial_key
     return read_layout(data, replace(selection, **inherited))
+
+
+def _was_one_section(params: Mapping[str, Any], n_rows: int) -> bool:
+    """Whether the run saw at least this many spots, and found them to be one section."""
+    n_seen = sum(params.get(name) or 0 for name in ("n_spots", "n_empty_spots", "n_unlabelled_spots"))
+    return "unit" in params and params.get("library_key") is None and n_rows <= n_seen
 
 
 def _is_default(selection: Selection, name: str) -> bool:

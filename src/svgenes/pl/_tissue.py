@@ -80,6 +80,7 @@ class Tissue:
         power = 10 ** np.floor(np.log10(most))
         length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
         label = f"{length / 1000:,g} mm" if self.unit == "µm" and length >= 1000 else f"{length:,.10g} {self.unit}"
+        label = label.removesuffix("s") if length == 1 else label
         place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes, "pad": 0, "sep": 3}
         bar = AnchoredSizeBar(ax.transData, length, label, frameon=False, fontproperties={"size": "x-small"}, **place)
         bar.size_bar.get_children()[0].set_linewidth(2)
