@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import svgenes as svg
+from svgenes._results.store import read_runs
 
 # spatialdata and the lazy reader warn of their own and their dependencies' deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -74,9 +75,12 @@ def test_the_copy_of_a_lazy_table_can_be_written(tissue, tmp_path):
 
 
 def test_stored_results_are_read_from_a_lazy_table(tissue, tmp_path):
-    svg.tl.detect(tissue, domain_key="domain")
+    svg.tl.detect(tissue, domain_key="domain", covariates="area")
     tissue.write_h5ad(tmp_path / "tissue.h5ad")
     lazy = ad.experimental.read_lazy(tmp_path / "tissue.h5ad")
+    stored, expected = (read_runs(data)["multiscale_domain"] for data in (lazy, tissue))
+    assert (stored.info.selection.covariates, stored.params["layer"]) == (["area"], None)
+    assert stored.info.notes == expected.info.notes
     for by in ("gene", "group"):
         found, expected = (svg.get.results(data, by=by) for data in (lazy, tissue))
         np.testing.assert_array_equal(found["log10_pval"], expected["log10_pval"])

@@ -156,7 +156,7 @@ def test_it_leaves_detects_results_in_place_and_survives_a_file(tissue, tmp_path
 
 
 def test_normalised_values_are_only_shuffled(tissue, caplog):
-    tissue.X = tissue.X.log1p()
+    tissue.X = np.log(tissue.X.toarray() + np.random.default_rng(0).uniform(1, 2, tissue.shape))
     with pytest.raises(ValueError, match="nulls='depth' needs raw counts"):
         control(tissue, "sparkx", nulls="depth")
     assert "svg" not in tissue.uns

@@ -36,11 +36,21 @@ def stored_runs(table: AnnData) -> dict[str, Mapping[str, Any]]:
     ):
         raise ValueError(f"uns[{UNS_KEY!r}] holds something that svgenes did not write; rename it first.")
     for entry in entries.values():
-        # read_lazy leaves the tables on disk; they are read once.
-        entry.update({name: value.to_memory() for name, value in entry.items() if hasattr(value, "to_memory")})
+        _load(entry)
         if "genes" in entry and entry["genes"].index.name is None:
             entry["genes"].index.name = "gene"  # Older anndata loses the name there.
     return dict(sorted(entries.items(), key=lambda item: item[1]["serial"]))
+
+
+def _load(stored: Any) -> None:
+    """Read, once, the tables and lists that ``read_lazy`` left on disk."""
+    for name, value in stored.items():
+        if hasattr(type(value), "to_memory"):
+            stored[name] = value.to_memory()
+        elif hasattr(type(value), "compute"):
+            stored[name] = value.compute(scheduler="synchronous")
+        elif isinstance(value, Mapping):
+            _load(value)
 
 
 def read_runs(table: AnnData) -> dict[str, Run]:
