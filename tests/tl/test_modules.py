@@ -5,6 +5,7 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
 import svgenes as svg
+from svgenes._tools import modules
 from tissues import planted, real
 
 
@@ -108,3 +109,14 @@ def test_modules_within_one_cell_type():
     ]:
         with pytest.raises(ValueError, match=message):
             svg.tl.modules(adata, **arguments)
+
+
+def test_finding_only_the_leading_directions_gives_the_same_likeness(monkeypatch):
+    rng = np.random.default_rng(0)
+    patterns = rng.normal(size=(400, 6)) @ rng.normal(size=(6, 150))
+    profiles = (patterns[:, None] + 2 * rng.normal(size=(400, 2, 150))).astype(np.float32)
+    few = modules.pattern_vectors(profiles)
+    monkeypatch.setattr(modules, "_FEW_GENES", 400)
+    exact = modules.pattern_vectors(profiles)
+    assert few.shape == exact.shape == (400, 6)
+    np.testing.assert_allclose(few @ few.T, exact @ exact.T, atol=1e-4)

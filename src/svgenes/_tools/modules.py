@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from scipy.cluster import hierarchy
+from scipy.sparse.linalg import eigsh
 from scipy.spatial import KDTree
 
 from svgenes._space.order import snapped
@@ -15,6 +16,8 @@ from svgenes.methods import Section
 _MOST_PATCHES = 1500
 _LEAST_PATCH = 6
 _MOST_DIRECTIONS = 30
+# Up to here, finding all directions is as quick as finding a few.
+_FEW_GENES = 300
 _ROUNDS = 20
 
 
@@ -68,14 +71,24 @@ def pattern_vectors(profiles: FloatArray) -> FloatArray:
     Only the directions that genes share between halves are kept, and a gene's pattern outside them shortens its row.
     """
     first, second = np.moveaxis(unit_rows(profiles), 1, 0)
-    shared = (first @ second.T).astype(float)
+    shared = first @ second.T
     shared += shared.T
-    strength, loadings = np.linalg.eigh(shared)
+    lowest, strength, loadings = _extreme_directions(shared)
     # Noise gives eigenvalues of both signs alike, so the most negative one shows how far it reaches.
-    kept = np.flatnonzero(strength > -1.2 * min(strength[0], 0))[::-1][:_MOST_DIRECTIONS]
-    vectors = loadings[:, kept] * np.sqrt(strength[kept])
+    kept = np.flatnonzero(strength > -1.2 * min(lowest, 0))[::-1][:_MOST_DIRECTIONS]
+    vectors = loadings[:, kept].astype(float) * np.sqrt(strength[kept])
     noise = np.sqrt(1 / profiles.shape[2])
     return vectors / np.sqrt(np.maximum(np.maximum(np.diag(shared), (vectors**2).sum(axis=1)), 2 * noise))[:, None]
+
+
+def _extreme_directions(shared: FloatArray) -> tuple[float, FloatArray, FloatArray]:
+    """The lowest eigenvalue; the highest ones, ascending; and their vectors."""
+    if len(shared) <= _FEW_GENES or not shared.any():
+        strength, loadings = np.linalg.eigh(shared.astype(float))
+        return strength[0], strength, loadings
+    start = np.random.default_rng(0).normal(size=len(shared))
+    lowest = eigsh(shared, 1, which="SA", v0=start, tol=1e-3, return_eigenvectors=False)[0]
+    return lowest, *eigsh(shared, _MOST_DIRECTIONS, which="LA", v0=start, tol=1e-4)
 
 
 def find_modules(
