@@ -12,8 +12,9 @@ CONTROLLED = {
     "multiscale": {"method": "multiscale"},
     "hotspot": {"method": "hotspot"},
     "moran": {"method": "moran"},
+    'moran, size_factors="published"': {"method": "moran", "size_factors": "published"},
     "sparkx": {"method": "sparkx"},
-    'sparkx with size_factors="total"': {"method": "sparkx", "size_factors": "total"},
+    'sparkx, size_factors="published"': {"method": "sparkx", "size_factors": "published"},
 }
 
 

@@ -83,7 +83,7 @@ def test_a_few_abundant_genes_that_were_dropped_are_no_reference(rng):
 def test_published_methods_keep_their_statistic_and_call_by_the_one_depth(method):
     rng = np.random.default_rng(0)
     coords, means = flat_means(rng, 600, 32)
-    means[:, :3] *= 10
+    means[:, :3] *= 100
     adata = counted(*with_patterns(coords, means, rng, 3, strength=0.8), rng)
     published = run(adata, method, size_factors="published")
     assert published["significant"][3:].sum() > 3
