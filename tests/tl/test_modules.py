@@ -120,3 +120,14 @@ def test_finding_only_the_leading_directions_gives_the_same_likeness(monkeypatch
     exact = modules.pattern_vectors(profiles)
     assert few.shape == exact.shape == (400, 6)
     np.testing.assert_allclose(few @ few.T, exact @ exact.T, atol=1e-4)
+
+
+def test_weak_genes_of_one_pattern_are_not_split_into_many_modules(monkeypatch):
+    rng, truth = np.random.default_rng(0), np.repeat(np.arange(3), 300)
+    vectors = 0.86 * modules.unit_rows(np.eye(8)[truth] + 0.2 * rng.normal(size=(900, 8)))
+    labels, _ = modules.find_modules(vectors, n_modules=None, min_genes=5, min_likeness=0.6)
+    assert labels.max() == 2
+    assert adjusted_rand_score(truth[labels >= 0], labels[labels >= 0]) == 1
+    assert (labels >= 0).mean() > 0.8
+    monkeypatch.setattr(modules, "_without_twins", lambda vectors, labels, min_likeness: labels)
+    assert modules.find_modules(vectors, n_modules=None, min_genes=5, min_likeness=0.6)[0].max() > 10

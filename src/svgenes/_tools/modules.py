@@ -104,7 +104,8 @@ def find_modules(
     for _ in range(_ROUNDS):
         if labels.max() < 0:
             break
-        nearest, likeness = _nearest_module(vectors, labels)
+        joined = labels if n_modules else _without_twins(vectors, labels, min_likeness)
+        nearest, likeness = _nearest_module(vectors, joined)
         previous, labels = labels, _largest(np.where(likeness >= min_likeness, nearest, -1), min_genes, n_modules)
         if (labels == previous).all():
             break
@@ -121,6 +122,19 @@ def _cut(tree: FloatArray, n_modules: int | None, min_genes: int, height: float)
         if best.max() + 1 == n_modules:
             break
     return best
+
+
+def _without_twins(vectors: FloatArray, labels: IntArray, min_likeness: float) -> IntArray:
+    """Join modules whose patterns' correlation lies nearer to 1 than to ``min_likeness``.
+
+    Weak genes are far from each other even where they share a pattern, so the tree splits one pattern into many.
+    """
+    sums = (labels[:, None] == np.arange(labels.max() + 1)).T @ vectors
+    if len(sums) < 2:
+        return labels
+    # Complete linkage, so that a chain of neighbouring layers does not become one module.
+    tree = hierarchy.linkage(sums, "complete", "cosine")
+    return np.r_[hierarchy.fcluster(tree, (1 - min_likeness) / 2, "distance") - 1, -1][labels]
 
 
 def _largest(labels: IntArray, min_genes: int, n_modules: int | None) -> IntArray:
