@@ -133,4 +133,5 @@ def _by_ring(fits: list[_Regression]) -> FloatArray:
     # Rates lie below one, which settles those that the data leave open.
     root = np.linalg.cholesky(information + 4 * np.eye(len(score)))
     rates = optimize.nnls(root.T, np.linalg.solve(root, score))[0]
-    return rates * (rates @ score > _LEAST_Z**2)
+    # A ring that brings next to nothing is not worth following.
+    return rates * (rates @ score > _LEAST_Z**2) * (rates > 0.03 * rates.sum())

@@ -55,7 +55,7 @@ class MultiscaleCellType(Method):
         self.require_number("finest_scale")
 
     def block_size(self, section: Section) -> int:
-        return max(super().block_size(section), 8)
+        return max(super().block_size(section), 16)
 
     def survey(self, section: Section, genes: Genes) -> Labelled | Mixed:
         depth = estimate_depth(section, genes)
