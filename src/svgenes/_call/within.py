@@ -24,17 +24,26 @@ _LEAST_CELLS = 500
 _NOTE = "the labels mingle like cell types, so neighbours' molecules are allowed for"
 
 
-def run_within(call: Call, request: Request) -> Result:
-    """Like ``call.test``, but the default method takes ``within`` labels that mingle for cell types."""
+def as_cell_types(call: Call, request: Request) -> tuple[Call, Request]:
+    """The default method's cell-type test in place of ``within`` labels that mingle; else the arguments."""
     spots, method = call.spots, request.method
     if spots.within is None or type(method) is not Multiscale or not _mingle(spots):
-        return call.test(request)
+        return call, request
     selection = replace(spots.selection, within=None, cell_type_key=spots.selection.within)
     typed = replace(spots, selection=selection, within=None, cell_types=spots.within, notes=(*spots.notes, _NOTE))
-    inner = call.on(typed)
-    result = inner.test(replace(request, method=MultiscaleCellType(**method.options), selection=selection))
-    call.choices.update(inner.choices)
-    result.params |= {"category": "within", "within": result.params["cell_type_key"], "cell_type_key": None}
+    return call.on(typed), replace(request, method=MultiscaleCellType(**method.options), selection=selection)
+
+
+def as_asked(call: Call) -> dict[str, str | None]:
+    """The labels' arguments as the user gave them, to be recorded whatever ``as_cell_types`` made of them."""
+    return {name: call.params[name] for name in ("within", "cell_type_key")}
+
+
+def run_within(call: Call, request: Request) -> Result:
+    """Like ``call.test``, but through ``as_cell_types``."""
+    inner, asked = as_cell_types(call, request)
+    result = inner.test(asked)
+    result.params |= as_asked(call)
     return result
 
 

@@ -53,9 +53,9 @@ def _with_spillover(
         genes = AllGenes.of(section, source, study.roles.finite & study.roles.counted, 64)
         if can_unmix(section, genes):
             census = Census.of(genes, cells_by_type(section, types))
-            leak = Spillover.of(section, types, census, len(genes.n_nonzero)).leak
+            leak = Spillover.of(section, types, census).leak
             model.rates[present] = np.maximum(np.linalg.solve(leak.mixing, model.rates[present]), 0)
-            rate = float(leak.rates.diagonal().max())
+            rate = leak.common_rate
     return spilled(model.draw(rng, n_jobs), section.coords, types, rate, rng, n_jobs)[0]
 
 

@@ -58,9 +58,10 @@ def spillover(
             "least ten genes, and a cell_type_key that names labels in obs."
         )
     shares = _shares(tables["spillover"], library)
-    values = np.c_[shares, shares.sum(axis=1)]
+    values = np.c_[shares, 1 - shares.to_numpy().diagonal()]
+    np.fill_diagonal(values, np.nan)
     text = np.where(values >= 0.005, np.char.mod("%.0f", 100 * values), "")
-    shade = np.c_[shares / max(np.nanmax(values[:, :-1], initial=0), 0.05), values[:, -1] / 0.5]
+    shade = np.c_[values[:, :-1] / max(np.nanmax(values[:, :-1], initial=0), 0.05), values[:, -1] / 0.5]
 
     cell = min(0.32, 14 / values.shape[1])
     (axes,) = make_panels(1, ax, ncols=1, size=(cell * values.shape[1] + 2.6, cell * len(values) + 2.2))
@@ -73,13 +74,13 @@ def spillover(
 
 
 def _shares(long: pd.DataFrame, library: str | None) -> pd.DataFrame:
-    """Receiving types x sources, blank where the two are the same."""
+    """Receiving types x sources, the receiving types first."""
     if library is not None:
         if "library" not in long:
             raise ValueError("library applies to a run on several sections, and this one had one.")
         long = long[long["library"].isin(chosen_names("library", library, list(long["library"].unique())))]
     long = long.astype({"group": str, "source": str})
     n_sections = long[long["group"] == long["source"]].groupby("group", sort=False).size()
-    sums = long[long["group"] != long["source"]].pivot_table("share", "group", "source", "sum", sort=False)
+    sums = long.pivot_table("share", "group", "source", "sum", sort=False)
     others = [name for name in sums.columns if name not in n_sections.index and sums[name].max() >= 0.005]
     return sums.reindex(index=n_sections.index, columns=[*n_sections.index, *others]).div(n_sections, axis=0)

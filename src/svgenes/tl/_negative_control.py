@@ -11,6 +11,7 @@ import pandas as pd
 from svgenes._call.call import Call
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed, category_of, question_of
+from svgenes._call.within import as_asked, as_cell_types
 from svgenes._checks import require_choice
 from svgenes._engine.significance import SignificanceRule
 from svgenes._model.questions import Question
@@ -126,7 +127,8 @@ class NegativeControl(Tool):
         return question_of(self.request.selection)
 
     def compute(self, call: Call) -> Result:
-        request, spots = self.request, call.spots
+        labels, (call, request) = as_asked(call), as_cell_types(call, self.request)
+        spots = call.spots
         request.check_size(spots)
         refuse_drawn_labels(spots.table, spots.selection.domain_key)
         if spots.selection.cell_type_key is not None and request.question != "cell_type":
@@ -155,7 +157,7 @@ class NegativeControl(Tool):
                 runs[kind] = flat.test(request, flat.read(needs), share=share)
             else:
                 logger.warning("The null copy %r needs raw counts and is left out; pass them with layer=.", kind)
-        params = {"nulls": list(runs)[1:], "cell_type_key": spots.selection.cell_type_key}
+        params = {"nulls": list(runs)[1:], **labels}
         return Result(_tables(runs, request.rule), runs[OBSERVED].params | params)
 
 

@@ -34,8 +34,11 @@ class Contamination:
         seen = mean[types] + (self._scores / counts - mean[types]) / slope[types]
         noise = ((square - mean**2 + 1e-12) / slope**2)[types] / counts
 
-        unexplained = np.maximum(mean - np.bincount(types, sent) / np.bincount(types, self._totals + 1e-12), 0)
-        expected = np.minimum(sent / (self._totals + 1e-12) + unexplained[types], 0.8)
+        molecules = np.bincount(types, self._totals + 1e-12)
+        unexplained = np.maximum(mean - np.bincount(types, sent) / molecules, 0)
+        # A low total is partly a sign that less arrived than expected.
+        totals = (self._totals + (molecules / np.bincount(types))[types]) / 2
+        expected = np.minimum(sent / totals + unexplained[types], 0.8)
         weight = np.minimum(counts, np.median(counts))
         spread = np.maximum(
             np.bincount(types, weight * ((seen - expected) ** 2 - noise)) / np.bincount(types, weight), 0

@@ -26,6 +26,8 @@ _PATCHY, _VERY_PATCHY = 0.15, 1.0
 _TIGHT = 0.06
 #: A type that holds this many times the usual level of the marks has their source among its cells.
 _HOME_RATIO = 3
+#: The weights of a cell's nearest neighbours, and the correlation with one type among them that shows induction.
+_NEARNESS, _INDUCED = 1 / np.arange(1, 7), 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,7 @@ class HiddenSource:
         return np.median([first, second, np.zeros_like(first)], axis=0)
 
 
-def hidden_sources(census: Census, unmixings: dict[int, Unmixing], observed: FloatArray) -> list[HiddenSource]:
+def hidden_sources(census: Census, unmixings: dict[int, Unmixing], observed: FloatArray, neighbor_types: dict[int, IntArray]) -> list[HiddenSource]:
     """Search what the ``unmixings`` leave. ``observed`` holds genes x types of counts per molecule."""
     spans, totals = census.patches.spans, census.patch_totals + 1e-12
     excess = {type_: own.residuals(census.patch_counts[spans[type_]]) for type_, own in unmixings.items()}
@@ -63,7 +65,10 @@ def hidden_sources(census: Census, unmixings: dict[int, Unmixing], observed: Flo
         usual = np.median(levels[types]) if len(types) > 2 else levels[types].min()
         receivers = [type_ for type_ in types if levels[type_] <= _HOME_RATIO * usual]
         is_possible = len(marks) >= _LEAST_GENES and usual < _ABUNDANT and len(receivers) > 1
-        if is_possible and _is_patchy(census, {own: unmixings[own] for own in receivers}, patches, marks, usual):
+        if not is_possible:
+            continue
+        cells = {type_: _by_cell(census, type_, unmixings[type_], marks) for type_ in receivers}
+        if _is_patchy(census, cells, patches, marks, usual) and not _follows_a_label(cells, neighbor_types):
             shares = {type_: excess[type_][:, marks].sum(axis=1) / totals[spans[type_]] for type_ in receivers}
             found.append(_source(census, shares, marks, observed))
     return found
@@ -85,15 +90,30 @@ def _tightest_set(correlation: FloatArray) -> IntArray:
     return np.flatnonzero(loading)
 
 
+def _by_cell(census: Census, type_: int, unmixing: Unmixing, marks: IntArray) -> FloatArray:
+    """The type's sampled cells x marks: residuals over the root of the cell's total."""
+    counts, totals = census.sample_counts[type_], census.totals[census.sample[type_]]
+    residuals = counts[:, marks] - counts @ unmixing.estimator.astype(np.float32) @ unmixing.basis[marks].T
+    return residuals / np.sqrt(totals + totals.mean() / 4)[:, None]
+
+
+def _follows_a_label(cells: dict[int, FloatArray], neighbor_types: dict[int, IntArray]) -> bool:
+    """Whether the marks rise beside one labelled type. As it does not express them, it induces them."""
+    score = np.concatenate([own.sum(axis=1) / own.sum(axis=1).std() for own in cells.values()])
+    for type_ in np.unique(np.concatenate([neighbor_types[own][:, 0] for own in cells])):
+        nearness = [(neighbor_types[own][:, : len(_NEARNESS)] == type_) @ _NEARNESS for own in cells]
+        centred = np.concatenate([own - own.mean() for own in nearness])
+        if score @ centred > _INDUCED * np.linalg.norm(score) * np.linalg.norm(centred):
+            return True
+    return False
+
+
 def _is_patchy(
-    census: Census, unmixings: dict[int, Unmixing], patches: dict[int, FloatArray], marks: IntArray, level: float
+    census: Census, residuals: dict[int, FloatArray], patches: dict[int, FloatArray], marks: IntArray, level: float
 ) -> bool:
     """Whether the marks also rise together from one cell to the next."""
     steps, smooth = [], 0.0
-    for type_, unmixing in unmixings.items():
-        counts, totals = census.sample_counts[type_], census.totals[census.sample[type_]]
-        cells = counts[:, marks] - counts @ unmixing.estimator.astype(np.float32) @ unmixing.basis[marks].T
-        cells /= np.sqrt(totals + totals.mean() / 4)[:, None]
+    for type_, cells in residuals.items():
         unit = np.sqrt((cells**2).mean(axis=0) + (cells**2).mean() / 20 + 1e-300)
         steps.append(_products((cells[0::2] - cells[1::2]) / unit) / 2)
         smooth += len(steps[-1]) * _products(patches[type_][:, marks] / unit).sum() / len(census.cells[type_])

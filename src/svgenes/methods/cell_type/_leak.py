@@ -20,6 +20,9 @@ _ROUNDS = 4
 #: How far a pair of types may differ from the common rate, as a share of it.
 _PAIR_SPREAD = 0.7
 _LEAST_Z = 2.5
+#: The most by which the slope on the neighbours is taken to understate a rate.
+_MOST_MISSED = 3
+_CELLS_PER_RUN = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Sampled:
     #: Cells x genes: counts less the type's profile times the cell's total; and each gene's weight.
     excess: FloatArray
     weights: FloatArray
+    totals: FloatArray
     #: Cells x neighbours.
     neighbor_types: IntArray
     #: How deeply each cell's neighbours are read, relative to their types. Single totals would not do: they hold the
@@ -46,6 +50,11 @@ class Leak:
     rates: FloatArray
     #: Receiving types x sources: the share of a type's counts that each made. Rows sum to one.
     mixing: FloatArray
+
+    @property
+    def common_rate(self) -> float:
+        """The share of its molecules that the average cell loses."""
+        return float(self.rates.diagonal().max())
 
     @classmethod
     def none(cls, n_types: int) -> "Leak":
@@ -69,8 +78,10 @@ class Leak:
             rates, shares = np.full((n_types, n_types), common), np.zeros((n_types, n_types))
             for type_, fit in fits.items():
                 exposure = exposures[type_]
-                rates[type_, exposure.sources] = fit.by_source(by_ring, common)
-                shares[type_, exposure.sources] = rates[type_, exposure.sources] * (by_ring @ exposure.mean)
+                found, around = fit.by_source(by_ring, common), by_ring @ exposure.mean + 1e-12
+                # The slope is too flat where the table lacks many of the cells that a cell touched.
+                found = np.clip(fit.least_shares(exposure.sampled.totals) / around, found, _MOST_MISSED * found)
+                rates[type_, exposure.sources], shares[type_, exposure.sources] = found, found * around
             cut = _MOST_CONTAMINATION / np.maximum(shares.sum(axis=1, keepdims=True), _MOST_CONTAMINATION)
             mixing = shares * cut + np.diag(1 - (shares * cut).sum(axis=1))
             leak = cls((by_ring / np.bincount(rings))[rings], rates * cut, mixing)
@@ -121,6 +132,14 @@ class _Regression:
         information, prior = self.gram * (exposure.T @ weighted), (_PAIR_SPREAD * common) ** -2
         score = (weighted * self.along).sum(axis=0) + prior * common
         return np.clip(np.linalg.solve(information + prior * np.eye(len(score)), score), 0, 1)
+
+    def least_shares(self, totals: FloatArray) -> FloatArray:
+        """Per source, how much less than the average the cleanest runs of cells hold, beyond noise."""
+        starts = np.arange(0, len(totals) - _CELLS_PER_RUN + 1, _CELLS_PER_RUN)
+        inverse, molecules = np.linalg.pinv(self.gram, hermitian=True), np.add.reduceat(totals, starts) + 1e-12
+        amounts = np.add.reduceat(self.along, starts) @ inverse / molecules[:, None]
+        noise = inverse.diagonal() * np.mean(1 / molecules)
+        return np.sqrt(np.maximum(np.quantile(amounts, 0.05, axis=0).clip(max=0) ** 2 - 2**2 * noise, 0))
 
 
 def _by_ring(fits: list[_Regression]) -> FloatArray:

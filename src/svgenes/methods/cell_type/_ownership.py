@@ -62,7 +62,7 @@ class Ownership:
         if not can_unmix(section, genes):
             return None
         census = Census.of(genes, cells_by_type(section, types))
-        return cls(Spillover.of(section, types, census, len(genes.n_nonzero)).sources)
+        return cls(Spillover.of(section, types, census).sources)
 
     def judge(self, block: Block) -> tuple[FloatArray, BoolArray]:
         """Genes x types: the share of the counts that is foreign, and whether the gene is the type's own."""

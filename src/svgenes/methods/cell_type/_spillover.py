@@ -14,11 +14,11 @@ from svgenes.methods.cell_type._leak import RINGS, Leak, Sampled
 from svgenes.methods.cell_type._unmixing import Unmixing
 
 #: What the fit expects before it sees the counts: the rate of spill-over, and the spread in the share of a cell's
-#: counts that come from a type that is never near, or from a background that is alike for all genes.
-_USUAL_RATE, _FAR_SPREAD, _BACKGROUND_SPREAD = 0.15, 0.002, 0.03
+#: counts that come from a type that is never near.
+_USUAL_RATE, _FAR_SPREAD = 0.15, 0.002
 _LEAST_CELLS = 20
-#: Of a gene's counts in a type's cells, the most that may be foreign.
-_MOST_FOREIGN = 0.5
+#: Of a gene's counts in a type's cells, the most that may be foreign; less if it marks another type.
+_MOST_FOREIGN, _MOST_FOREIGN_OF_MARKER = 0.6, 0.25
 #: A gene marks the type in which its level is this many times the usual.
 _MARKER_RATIO = 6
 
@@ -33,7 +33,6 @@ class Sources:
     #: See ``Leak.mixing``.
     mixing: FloatArray
     hidden: list[HiddenSource]
-    n_genes: int
 
     @property
     def hidden_amounts(self) -> FloatArray:
@@ -78,7 +77,7 @@ class Levels:
         known = self.observed[:, is_known] if is_known.any() else self.observed
         highest, usual = known.max(axis=1, keepdims=True), np.median(known, axis=1, keepdims=True)
         marks_another = highest > _MARKER_RATIO * np.maximum(self.observed, usual)
-        return share <= np.where(marks_another, _MOST_FOREIGN / 2, _MOST_FOREIGN)
+        return share <= np.where(marks_another, _MOST_FOREIGN_OF_MARKER, _MOST_FOREIGN)
 
     @property
     def shares_by_source(self) -> FloatArray:
@@ -87,9 +86,8 @@ class Levels:
         return (mixing - np.diag(mixing.diagonal())) * self.pure[:, None] / (self.observed[:, :, None] + 1e-300)
 
     def departures(self, type_: int) -> FloatArray:
-        """Genes x (types, background, hidden sources): the change when one of the type's molecules is replaced."""
-        own = self.observed[:, [type_]]
-        return np.c_[self.observed - own, 1 / self.sources.n_genes - own, self.hidden]
+        """Genes x (types, hidden sources): the change when one of the type's molecules is replaced."""
+        return np.c_[self.observed - self.observed[:, [type_]], self.hidden]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,21 +101,22 @@ class Spillover:
     tree: KDTree
 
     @classmethod
-    def of(cls, section: Section, types: IntArray, census: Census, n_genes: int) -> "Spillover":
+    def of(cls, section: Section, types: IntArray, census: Census) -> "Spillover":
         tree, spans = KDTree(snapped(section.turned[0]), balanced_tree=False), census.patches.spans
         type_totals = np.bincount(types, census.totals) + 1e-12
-        sources = Sources(census.patches, type_totals, np.eye(len(spans)), [], n_genes)
+        sources = Sources(census.patches, type_totals, np.eye(len(spans)), [])
         neighbors = {
             type_: nearest(tree, sample, min(len(RINGS), section.n_spots - 1), section.n_jobs)
             for type_, (sample, counts) in enumerate(zip(census.sample, census.sample_counts))
             if len(sample) >= _LEAST_CELLS and counts.any()
         }
-        spreads = {type_: _spread(types[near], len(spans)) for type_, near in neighbors.items()}
+        neighbor_types = {type_: types[near] for type_, near in neighbors.items()}
+        spreads = {type_: _spread(near, len(spans)) for type_, near in neighbor_types.items()}
         unmixings = _unmixings(census, sources, spreads)
         if not unmixings:
             return cls(sources, Leak.none(len(spans)), unmixings, tree)
         profiles = sources.levels_from(census.patch_counts).observed
-        if hidden := hidden_sources(census, unmixings, profiles):
+        if hidden := hidden_sources(census, unmixings, profiles, neighbor_types):
             sources = replace(sources, hidden=hidden)
             unmixings = _unmixings(census, sources, spreads)
 
@@ -126,7 +125,7 @@ class Spillover:
             totals, near = census.totals[census.sample[type_]], neighbors[type_]
             excess = census.sample_counts[type_] - np.outer(totals, profiles[:, type_]).astype(np.float32)
             depth = (census.totals[near] / mean_totals[types[near]]).mean(axis=1)
-            samples[type_] = Sampled(excess, unmixing.weights, types[near], np.maximum(depth, 0.1))
+            samples[type_] = Sampled(excess, unmixing.weights, totals, types[near], np.maximum(depth, 0.1))
         leak = Leak.of(samples, profiles, mean_totals)
         return cls(replace(sources, mixing=leak.mixing), leak, unmixings, tree)
 
@@ -146,7 +145,7 @@ def _spread(neighbor_types: IntArray, n_types: int) -> FloatArray:
     """Per source, how far its share of a cell's counts may vary."""
     same = (neighbor_types[:, :6, None] == neighbor_types[:, None, :6]).sum(axis=2)
     squares = np.bincount(neighbor_types[:, :6].ravel(), same.ravel(), n_types) / (same.size * same.shape[1])
-    return np.r_[_USUAL_RATE * np.sqrt(squares) + _FAR_SPREAD, _BACKGROUND_SPREAD]
+    return _USUAL_RATE * np.sqrt(squares) + _FAR_SPREAD
 
 
 def _unmixings(census: Census, sources: Sources, spreads: dict[int, FloatArray]) -> dict[int, Unmixing]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from svgenes._runtime.messages import report
 from svgenes._space.representatives import group_centres
 from svgenes._stats.blocks import gene_sums
 from svgenes._stats.by_label import label_sums
@@ -62,6 +63,8 @@ class Labelled:
         if (status == TOO_RARE).all():
             raise UntestableSectionError(f"every {TOO_RARE}")
         cleans, cleaning = can_unmix(section, genes), None
+        if not section.is_counts:
+            report("svgenes: these values are not counts, so the molecules of neighbouring cells are not allowed for.")
         singly = not cleans or finest_scale is not None
         pools = Pools.of(cells, np.bincount(types)) if singly else pools_for(section, cells)
         pooled, expected = _pooled(section, depth, pools)
@@ -130,18 +133,21 @@ def _cleaning(
     section: Section, genes: Genes, types: IntArray, cells: list[IntArray], pools: Pools, centres: FloatArray
 ) -> _Cleaning:
     census, n_types = Census.of(genes, cells), len(section.groups)
-    spillover = Spillover.of(section, types, census, len(genes.n_nonzero))
+    spillover = Spillover.of(section, types, census)
     own_counts, contamination = OwnCounts.of(section, genes, types, census, spillover, pools)
     exposure = sparse.csr_array((own_counts.size, pools.types, np.arange(len(centres) + 1)))[:, :n_types]
     contamination[(types == n_types) | ~np.isin(types, list(spillover.unmixings))] = np.nan
 
-    shares = spillover.shares(census)[:n_types]
-    shares = np.c_[shares[:, :n_types], shares[:, n_types:].sum(axis=1)]
-    table = pd.DataFrame(
-        shares, pd.Index(section.groups, name="group"), pd.Index([*section.groups, UNLABELLED], name="source")
-    )
-    long = table.iloc[[type_ for type_ in spillover.unmixings if type_ < n_types]].stack().rename("share").reset_index()
-    return _Cleaning(spillover.sources, own_counts, Sharing.of(centres, exposure), contamination, long)
+    table = _spillover_table(spillover.shares(census), section.groups, list(spillover.unmixings))
+    return _Cleaning(spillover.sources, own_counts, Sharing.of(centres, exposure), contamination, table)
+
+
+def _spillover_table(shares: FloatArray, groups: tuple[str, ...], receivers: list[int]) -> pd.DataFrame:
+    """A row for each receiving type and source. All sources without a label count as one."""
+    sources = [*groups, *[UNLABELLED] * (shares.shape[1] - len(groups))]
+    rows = [(groups[own], *pair) for own in receivers if own < len(groups) for pair in zip(sources, shares[own])]
+    table = pd.DataFrame(rows, columns=["group", "source", "share"])
+    return table.groupby(["group", "source"], sort=False, as_index=False).sum()
 
 
 def _pooled(section: Section, depth: Depth, pools: Pools) -> tuple[Section, Depth]:

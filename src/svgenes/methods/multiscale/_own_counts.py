@@ -52,6 +52,8 @@ class OwnCounts:
     from_alike: Graph
     #: Pools x types: the molecules that neighbours are expected to have sent, per molecule of the pool.
     received: Graph
+    #: The share of its molecules that a cell loses.
+    rate: float
 
     @classmethod
     def of(
@@ -77,9 +79,9 @@ class OwnCounts:
         found = section.map(partial(_arrivals, spillover, types, census.totals, pools), chunks)
         arrivals, sent = sum(graph for graph, _ in found), np.concatenate([sent for _, sent in found])
         graphs = _by_kind(arrivals, pools, totals, spillover.leak.mixing.diagonal())
-        return cls(pools, totals, size, loadings, amounts, *graphs), contamination.by_cell(sent)
+        return cls(pools, totals, size, loadings, amounts, *graphs, spillover.leak.common_rate), contamination.by_cell(sent)
 
-    def residuals(self, counts: FloatArray, levels: Levels) -> FloatArray:
+    def _residuals(self, counts: FloatArray, levels: Levels) -> FloatArray:
         """Pools x genes: what neither the types' profiles nor the neighbours of other types explain."""
         residuals = counts.astype(np.float32, order="C")
         for type_, span in enumerate(self.pools.spans):
@@ -93,12 +95,13 @@ class OwnCounts:
 
     def of_all_types(self, counts: FloatArray, levels: Levels) -> FloatArray:
         """Pools x genes of cleaned counts, with the type's mean and about its variance. Some are negative."""
-        residuals, types = self.residuals(counts, levels), self.pools.types
+        residuals, types = self._residuals(counts, levels), self.pools.types
         if self.from_alike.nnz:
             echo, starts = self.from_alike @ residuals, self.pools.starts[:-1]
             # Two cells' likeness comes half from each one's molecules in the other.
             share = np.add.reduceat(echo * residuals, starts) / np.add.reduceat(echo * echo, starts) / 2
-            echo *= np.clip(np.nan_to_num(share), 0, 1)[types]
+            # Taking molecules back also leaves two neighbours of one cell alike, by the square of the rate.
+            echo *= (np.clip(np.nan_to_num(share), 0, 1) + self.rate / 2)[types]
             residuals -= echo
         observed = levels.observed.T.astype(np.float32)
         if self.received.nnz:
