@@ -101,7 +101,7 @@ class OwnCounts:
             # Two cells' likeness comes half from each one's molecules in the other.
             share = np.add.reduceat(echo * residuals, starts) / np.add.reduceat(echo * echo, starts) / 2
             # Taking molecules back also leaves two neighbours of one cell alike, by the square of the rate.
-            echo *= (np.clip(np.nan_to_num(share), 0, 1) + self.rate / 2)[types]
+            echo *= (np.clip(np.nan_to_num(share), 0, 1) + self.rate / 3)[types]
             residuals -= echo
         observed = levels.observed.T.astype(np.float32)
         if self.received.nnz:
