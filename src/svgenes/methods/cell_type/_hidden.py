@@ -46,7 +46,9 @@ class HiddenSource:
         return np.median([first, second, np.zeros_like(first)], axis=0)
 
 
-def hidden_sources(census: Census, unmixings: dict[int, Unmixing], observed: FloatArray, neighbor_types: dict[int, IntArray]) -> list[HiddenSource]:
+def hidden_sources(
+    census: Census, unmixings: dict[int, Unmixing], observed: FloatArray, neighbor_types: dict[int, IntArray]
+) -> list[HiddenSource]:
     """Search what the ``unmixings`` leave. ``observed`` holds genes x types of counts per molecule."""
     spans, totals = census.patches.spans, census.patch_totals + 1e-12
     excess = {type_: own.residuals(census.patch_counts[spans[type_]]) for type_, own in unmixings.items()}

@@ -13,6 +13,8 @@ from svgenes._types import Columns, FloatArray
 _MISSED_SPILL = 1.0
 #: In mixtures, the share of the strongest type's evidence that may show in another.
 _CROSSTALK = 0.5
+#: The share of its evidence that a type loses if other types make all the counts around it.
+_MINORITY = 0.3
 _LOG_CLEAR = np.log(1e-3)
 
 
@@ -26,7 +28,7 @@ def without_spilled_echoes(by_type: Columns, variance: FloatArray, foreign: Floa
 def without_crosstalk(by_type: Columns) -> Columns:
     """For mixtures, whose types are told apart only as far as their proportions differ between nearby spots."""
     # Where other types make most of the counts, an error in their proportions outweighs the type's own pattern.
-    by_type = _discounted(by_type, _CROSSTALK * np.nan_to_num(by_type.get("foreign_share", 0)) ** 2)
+    by_type = _discounted(by_type, _MINORITY * np.nan_to_num(by_type.get("foreign_share", 0)) ** 2)
     log_p = by_type["log_pval"]
     best = np.fmin.reduce(log_p, axis=1, keepdims=True)
     return _discounted(by_type, np.where((log_p > best) & (best < _LOG_CLEAR), _CROSSTALK * best / (log_p - 1e-300), 0))

@@ -79,7 +79,9 @@ class OwnCounts:
         found = section.map(partial(_arrivals, spillover, types, census.totals, pools), chunks)
         arrivals, sent = sum(graph for graph, _ in found), np.concatenate([sent for _, sent in found])
         graphs = _by_kind(arrivals, pools, totals, spillover.leak.mixing.diagonal())
-        return cls(pools, totals, size, loadings, amounts, *graphs, spillover.leak.common_rate), contamination.by_cell(sent)
+        return cls(pools, totals, size, loadings, amounts, *graphs, spillover.leak.common_rate), contamination.by_cell(
+            sent
+        )
 
     def _residuals(self, counts: FloatArray, levels: Levels) -> FloatArray:
         """Pools x genes: what neither the types' profiles nor the neighbours of other types explain."""
