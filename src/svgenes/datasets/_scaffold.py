@@ -10,8 +10,8 @@ from anndata import AnnData
 from svgenes._checks import require_choice
 from svgenes._read.derived_tables import spots_only
 from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, Selection
 from svgenes._read.needs import Needs
+from svgenes._read.selection import Data, Selection
 from svgenes._read.study import read_study
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._patterns import Patterns
