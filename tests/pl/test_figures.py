@@ -1,3 +1,4 @@
+import warnings
 from io import BytesIO
 from itertools import combinations
 
@@ -437,3 +438,13 @@ def test_a_map_keeps_to_the_one_section_of_its_run(detected):
     detected.obs["sample"] = np.where(np.arange(324) % 2, "a", "b")
     assert len(svg.pl.genes(detected, "g0", show=False).collections[0].get_offsets()) == 324
     assert len(svg.pl.genes(detected, "g0", library_key="sample", show=False)) == 2
+
+
+def test_outlines_are_drawn_from_a_lazy_store(tissue, tmp_path):
+    svg.tl.locate(tissue, "g0")
+    expected = svg.pl.genes(tissue, outlines=True, show=False)
+    with warnings.catch_warnings(action="ignore"):  # Of Zarr's formats.
+        tissue.write_zarr(tmp_path / "tissue.zarr")
+        ax = svg.pl.genes(ad.experimental.read_lazy(tmp_path / "tissue.zarr"), outlines=True, show=False)
+    np.testing.assert_allclose(drawn(ax, tissue), drawn(expected, tissue), rtol=1e-5)
+    np.testing.assert_allclose(ax.collections[1].get_segments(), expected.collections[1].get_segments())

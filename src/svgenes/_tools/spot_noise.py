@@ -41,7 +41,7 @@ class CountNoise:
         squares, excess = mean * mean, (self.values - mean) ** 2 - self.quantum * mean
         for _ in range(3):
             weights = 1 / (self.quantum + dispersion * mean) ** 2
-            dispersion = max(weights @ excess / (weights @ squares), _LEAST_DISPERSION)
+            dispersion = max(float(weights @ excess / (weights @ squares)), _LEAST_DISPERSION)
         return CountNoise(self.values, self.exposure, self.quantum, dispersion)
 
     def typical(self, level: float) -> float:

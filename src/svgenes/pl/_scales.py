@@ -100,6 +100,7 @@ def scales(
     else:
         shown = {None: named or list(best(chosen_from, groups, n_genes))}
 
+    libraries: Sequence[str | None]
     libraries = list(run.tables["libraries"]["library"].unique()) if "libraries" in run.tables else [None]
     libraries = (
         sections_that_fit(libraries, len(shown)) if library is None else chosen_names("library", library, libraries)
