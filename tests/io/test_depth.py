@@ -79,17 +79,27 @@ def test_a_few_abundant_genes_that_were_dropped_are_no_reference(rng):
     assert_right(adata[:, 10:].copy(), 0)
 
 
-@pytest.mark.parametrize("method", ["moran", "svca", "sparkx", "binspect", "haystack"])
+@pytest.mark.parametrize("method", ["moran", "sparkx", "binspect", "haystack"])
 def test_published_methods_keep_their_statistic_and_call_by_the_one_depth(method):
     rng = np.random.default_rng(0)
     coords, means = flat_means(rng, 600, 32)
-    means[:, :3] *= 100
+    means[:, :3] *= 10
     adata = counted(*with_patterns(coords, means, rng, 3, strength=0.8), rng)
     published = run(adata, method, size_factors="published")
     assert published["significant"][3:].sum() > 3
     table = assert_right(adata, 3, method=method)
     np.testing.assert_allclose(table["score"], published["score"])
     assert table["rank"][table["significant"]].max() == table["significant"].sum()
+
+
+def test_svca_does_not_explain_flat_genes_by_the_spatial_ones():
+    rng = np.random.default_rng(0)
+    coords = rng.uniform(size=(1500, 2))
+    means = np.outer(rng.lognormal(0, 0.5, 1500), rng.uniform(10, 60, 32))
+    means[:, :2] *= np.where(coords > 0.5, 4, 1)
+    adata = ad.AnnData(rng.poisson(means), obsm={"spatial": coords})
+    assert run(adata, "svca", size_factors="published")["significant"][2:].sum() > 5
+    assert_right(adata, 2, method="svca")
 
 
 def test_published_methods_see_through_normalised_values(rng):

@@ -17,8 +17,6 @@ from uneven import field
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::scanpy", "ignore::UserWarning", "ignore::FutureWarning", "ignore::numba.NumbaWarning"
 )
-    "ignore:::scanpy", "ignore::UserWarning", "ignore::FutureWarning", "ignore::numba.NumbaWarning"
-)
 
 SECTIONS = [
     "breast_cancer_4_sections", "cosmx_lung", "dlpfc_151673", "dlpfc_4sections", "olfactory_bulb", "osmfish_cortex",

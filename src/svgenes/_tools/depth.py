@@ -18,6 +18,7 @@ _FLAT_LOADING = 0.015
 _LEAST_FLAT_SHARE = 0.4
 _CLEARLY_BETTER = 0.7
 _ENOUGH_PER_SPOT = 20
+_PRECISE_COUNT = 20
 _COUNTS_PER_WINDOW = 200
 _TABLE_SIZE = 2**19
 
@@ -116,6 +117,8 @@ def denoised(reference: FloatArray, totals: FloatArray, order: IntArray) -> Floa
 
     The reference's share of a spot's total is shrunk towards its share in the spots around, as far as the spots agree.
     """
+    if reference.min() >= _PRECISE_COUNT:
+        return reference
     own, whole = np.minimum(reference, totals)[order], totals[order]
     overall = own.sum() / whole.sum()
     if not 0 < overall < 1:
