@@ -121,9 +121,11 @@ class Chapters:
             if picture := view.tissue_picture():
                 chapter.maps.append(Map(view, "Tissue image", picture=picture))
             summary, used = view.inputs.matrix.summary, view.spots.used
-            if view.has_counts:
+            if view.has_counts and view.inputs.pieces[0].section.kind == "counts":
                 chapter.finding = wording.depth(np.median(summary.totals[used]), np.median(summary.n_detected[used]))
                 chapter.maps.append(view.values("Total counts", np.where(used, summary.totals, np.nan)))
+            elif view.has_counts:
+                chapter.maps.append(view.values("Total signal", np.where(used, summary.totals, np.nan)))
             chapter.maps.append(view.values("Genes detected", np.where(used, summary.n_detected, np.nan)))
         if is_ranking(run):
             chapter.finding = f"{chapter.finding} {wording.controls(run)}".strip()
@@ -156,6 +158,8 @@ class Chapters:
             best_first = genes.sort_values("rank").groupby("module", observed=True)
             members = {str(label): list(rows.index) for label, rows in best_first}
             chapter.finding = wording.modules(members)
+            if len(members) > _MOST_MAPS:
+                chapter.notes.append(f"The {_MOST_MAPS} largest modules are drawn; the workbook lists them all.")
         for name in dict.fromkeys([run.info.groups_from or "", *wrote["obs"]]):
             if name not in table.obs.columns:
                 continue
@@ -169,7 +173,7 @@ class Chapters:
         frames = [table.obsm[name] for name in wrote["obsm"] if isinstance(table.obsm.get(name), pd.DataFrame)]
         # Of calls and the smooth values behind them, the values say more.
         for frame in sorted(frames, key=lambda frame: not frame.select_dtypes("floating").size)[:1]:
-            for name, column in list(frame.items())[: None if members else _N_TOP]:
+            for name, column in list(frame.items())[: _MOST_MAPS if members else _N_TOP]:
                 genes = members.get(str(name), [])
                 title = f"{name}: {count(len(genes), 'gene')}" if genes else str(name)
                 chapter.maps.append(self.view(key).values(title, column, ", ".join(genes[:_NAMES_IN_A_ROW])))
