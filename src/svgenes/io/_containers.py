@@ -1,5 +1,6 @@
 """AnnData and SpatialData on disk."""
 
+import io
 import warnings
 from pathlib import Path
 
@@ -62,10 +63,11 @@ def write_container(data: Data, path: Path, table_key: str | None) -> None:
 
 
 def _write_h5ad(table: AnnData, path: Path) -> None:
-    # When a write to a file of its own fails, as on a full disk, HDF5 cannot close the file and crashes Python.
-    # Through a Python file object, the failure is an ordinary OSError.
+    # After a failed write, as on a full disk, HDF5 cannot close its file and crashes Python. So it writes to memory.
     table.strings_to_categoricals()
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
         anndata.io.write_elem(file, "/", table)
         if table.raw is None:
             file.pop("raw", None)  # As write_h5ad leaves it out; older versions cannot read an empty one.
+    path.write_bytes(content.getbuffer())
