@@ -1,6 +1,7 @@
 """AnnData and SpatialData on disk."""
 
 import io
+import shutil
 import warnings
 from pathlib import Path
 
@@ -70,4 +71,6 @@ def _write_h5ad(table: AnnData, path: Path) -> None:
         anndata.io.write_elem(file, "/", table)
         if table.raw is None:
             file.pop("raw", None)  # As write_h5ad leaves it out; older versions cannot read an empty one.
-    path.write_bytes(content.getbuffer())
+    content.seek(0)
+    with path.open("wb") as stream:
+        shutil.copyfileobj(content, stream)

@@ -95,9 +95,10 @@ def read(
         if (image := read_image(spots, part.library, part.rows)) is not None
     }
     table.obsm["spatial"] = np.array(spots.coords)
-    table.uns |= ({"spatial": images} if images else {}) | (
-        {} if spots.unit == UNKNOWN_UNIT else {UNIT_KEY: spots.unit}
-    )
+    if images:
+        table.uns["spatial"] = images
+    if spots.unit != UNKNOWN_UNIT:
+        table.uns[UNIT_KEY] = spots.unit
     return table
 
 
