@@ -148,7 +148,7 @@ def _by_ring(fits: list[_Regression]) -> FloatArray:
         np.tensordot(fit.exposure * fit.precision[:, None, None], fit.exposure @ fit.gram, ([0, 2], [0, 2]))
         for fit in fits
     )
-    score = sum(np.einsum("i,irs,is->r", fit.precision, fit.exposure, fit.along) for fit in fits)
+    score = np.sum([np.einsum("i,irs,is->r", fit.precision, fit.exposure, fit.along) for fit in fits], axis=0)
     # Rates lie below one, which settles those that the data leave open.
     root = np.linalg.cholesky(information + 4 * np.eye(len(score)))
     rates = optimize.nnls(root.T, np.linalg.solve(root, score))[0]

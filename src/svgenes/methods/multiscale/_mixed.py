@@ -81,7 +81,9 @@ class _Errors:
         spread = _USUAL_ERROR * np.sqrt(gram.diagonal() / totals.sum())
         unmixing = Unmixing.of(counts, counts.sum(axis=0) / totals.sum(), departures, spread)
 
-        fitted = sum(block @ unmixing.estimator[positions] for positions, block in numbered_blocks(genes, reference))
+        fitted = np.zeros((section.n_spots, unmixing.estimator.shape[1]))
+        for positions, block in numbered_blocks(genes, reference):
+            fitted += block @ unmixing.estimator[positions]
         # The part that follows the proportions is the types' own means, which the test fits by itself.
         known = np.linalg.lstsq(gram, proportions.T @ fitted[:, 1:])[0]
         amounts = fitted[:, 1:] - fitted[:, :1] * (proportions @ known)
