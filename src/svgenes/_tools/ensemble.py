@@ -100,4 +100,6 @@ def _neighbors_mean(section: Neighborhoods, values: FloatArray) -> FloatArray:
 def _agreed_labels(shares: FloatArray, n_fits: int, n_domains: int) -> IntArray:
     """Average linkage on the share of fits that separate two nodes; ``shares`` stacks all fits' groups."""
     apart = np.maximum(1 - shares.T @ shares / n_fits, 0)
-    return hierarchy.cut_tree(hierarchy.linkage(squareform(apart, checks=False), "average"), n_domains).ravel()
+    merges = hierarchy.linkage(squareform(apart, checks=False), "average")
+    merges[:, 2] = np.arange(1, len(merges) + 1)  # Tied heights would give fewer domains than were asked for.
+    return hierarchy.fcluster(merges, n_domains, "maxclust") - 1
