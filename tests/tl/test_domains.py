@@ -1,13 +1,17 @@
 import anndata as ad
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import optimize, sparse
 from sklearn.metrics import adjusted_rand_score
 
 import svgenes as svg
-from svgenes._tools.expression import Expression
+from stripes import striped
+from svgenes._tools.expression import Expression, principal_axes
+from svgenes._tools.mixture import Mixture
 from svgenes._tools.spagcn import loss_gradient, soft_assignments
-from tissues import planted, published, real
+from tissues import planted, published, real, shuffled
 
 
 def layered(seed=0):
@@ -19,7 +23,7 @@ def agreement(adata, truth="domain"):
     return adjusted_rand_score(labelled[truth], labelled["spatial_domain"])
 
 
-@pytest.mark.parametrize("method", ["mixture", "spagcn"])
+@pytest.mark.parametrize("method", ["ensemble", "mixture", "spagcn"])
 def test_recovers_planted_domains_whatever_the_threads_and_order(method):
     tissue = layered()
     mixed = tissue[::-1].copy()
@@ -28,7 +32,7 @@ def test_recovers_planted_domains_whatever_the_threads_and_order(method):
     assert agreement(tissue) > 0.8
     assert tissue.obs["spatial_domain"].equals(mixed.obs["spatial_domain"][::-1])
     assert tissue.obs["spatial_domain"].value_counts(sort=False).is_monotonic_decreasing
-    assert ("multiscale" in tissue.uns["svg"]) == (method == "mixture")
+    assert ("multiscale" in tissue.uns["svg"]) == (method != "spagcn")
 
 
 def test_labels_mean_the_same_in_sections_that_differ_in_level():
@@ -112,3 +116,124 @@ def test_drawing_again_neither_clears_old_labels_nor_lends_them_markers(tissue):
             svg.tl.detect(tissue, domain_key=key)
     with pytest.raises(ValueError, match="has changed since"):
         svg.tl.export_markers(tissue)
+
+
+def test_sections_with_different_regions_and_batch_effects_share_labels():
+    parts = [striped(regions, seed=seed, batch=0.5) for seed, regions in enumerate(["ABC", "CD", "BCDD"])]
+    study = ad.concat(parts, label="section", index_unique="-")
+    svg.tl.domains(study, 4)
+    assert agreement(study) > 0.9
+
+
+def test_a_thin_layer_is_kept_beside_a_large_region():
+    tissue = striped("AAAAAAAABCCC", width=2)
+    svg.tl.domains(tissue, 3)
+    assert agreement(tissue) > 0.95
+
+
+@pytest.mark.parametrize("regions", ["AB", "ABCDE"])
+def test_auto_finds_the_planted_number_and_shows_why(regions):
+    tissue = striped(regions)
+    svg.tl.domains(tissue, "auto")
+    evidence = svg.get.results(tissue, by="evidence")
+    assert evidence["n_domains"][evidence["chosen"]].item() == tissue.obs["spatial_domain"].nunique() == len(regions)
+    gained, needed = svg.pl.domain_evidence(tissue, show=False).lines
+    np.testing.assert_array_equal(gained.get_ydata(), evidence["information"])
+    assert (gained.get_ydata() <= needed.get_ydata() + 1e-9).all()
+
+
+def test_tissue_without_structure_has_one_domain():
+    noise = shuffled(striped("ABC"))
+    svg.tl.domains(noise, "auto")
+    assert list(noise.obs["spatial_domain"].cat.categories) == ["0"]
+    with pytest.raises(ValueError, match="no spatial structure"):
+        svg.tl.domain_markers(noise, "auto")
+
+
+def test_confidence_is_lowest_where_labels_are_wrong_and_never_outlives_them():
+    tissue = layered()
+    svg.tl.domains(tissue, 3)
+    obs = tissue.obs
+    is_right = obs["domain"] == obs.groupby("spatial_domain", observed=True)["domain"].transform(lambda x: x.mode()[0])
+    assert obs["spatial_domain_confidence"][~is_right].mean() < obs["spatial_domain_confidence"][is_right].mean() - 0.1
+    svg.tl.domains(tissue, 3, method="mixture")
+    assert tissue.obs["spatial_domain_confidence"].isna().all()
+
+
+def test_large_sections_are_pooled_into_patches(monkeypatch):
+    monkeypatch.setattr("svgenes._tools.neighborhoods.MOST_NODES", 300)
+    tissue = striped("ABC", width=14)
+    svg.tl.domains(tissue, 3)
+    assert agreement(tissue) > 0.85
+
+
+def test_one_cell_type_is_divided_alone():
+    tissue = striped("ABC")
+    tissue.obs["type"] = np.random.default_rng(0).choice(["T", "B"], tissue.n_obs)
+    svg.tl.domains(tissue, 3, cell_type_key="type", cell_type="T")
+    assert tissue.obs["spatial_domain"].notna().equals(tissue.obs["type"] == "T")
+    assert agreement(tissue) > 0.8
+    with pytest.raises(ValueError, match="needs cell_type"):
+        svg.tl.domains(tissue, 3, cell_type_key="type")
+
+
+def stained(tissue):
+    """With an image in which each region has a shade of its own."""
+    x, y = tissue.obsm["spatial"].astype(int).T
+    pixels = np.zeros((y.max() + 1, x.max() + 1, 3))
+    pixels[y, x] = tissue.obs["domain"].cat.codes.to_numpy()[:, None] % 2
+    tissue.uns["spatial"] = {"a": {"images": {"lowres": pixels}, "scalefactors": {"tissue_lowres_scalef": 1}}}
+    return tissue
+
+
+def test_the_image_keeps_smoothing_from_crossing_borders():
+    tissue = stained(striped("AAAAABCCCCC", width=2, fold=2))
+    plain, helped = (svg.tl.domains(tissue, 3, smoothing=8, histology=each, copy=True) for each in (False, True))
+    assert agreement(helped) > max(agreement(plain), 0.9)
+
+
+def test_borders_leave_the_image_visible():
+    ax = svg.pl.domains(stained(striped("ABC")), "domain", borders=True, show=False)
+    spots, *outlines = ax.collections
+    assert (spots.get_alpha(), ax.images[0].get_alpha(), len(outlines)) == (0, 1, 3)
+
+
+def test_spagcn_runs_whole_without_double_dipping():
+    whole = {"method": "spagcn", "domain_method": "spagcn", "histology": True, "n_meta_steps": 2}
+    tissue = stained(striped("ABC"))
+    svg.tl.domain_markers(tissue, 3, **whole)
+    assert agreement(tissue) > 0.8
+    assert list(np.flatnonzero(tissue.var["domain_marker"])) == list(range(24))
+    assert svg.get.results(tissue, by="group")["meta_gene_weight"].any()
+    noise = shuffled(tissue)
+    svg.tl.domain_markers(noise, 3, **whole)
+    assert (noise.var["svg_domain_pval"] < 0.01).sum() <= 2
+
+
+def test_a_blend_of_two_groups_goes_before_a_small_distinct_one():
+    means = np.array([[0, 0], [10, 0], [5, 0.5], [0, 3.0]])
+    kept = Mixture(np.array([500, 500, 400, 40.0]), means, np.eye(2)).without_most_redundant(least_size=10)
+    np.testing.assert_array_equal(kept.means, means[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("shape", [(30, 8), (8, 30)])
+def test_principal_axes_match_a_dense_svd(shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    np.testing.assert_allclose(abs(principal_axes(values, 3)), abs(np.linalg.svd(values)[2][:3].T), atol=1e-8)
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.integers(2, 9), st.sampled_from([1, 3, 30]), st.sampled_from([2, 3]), st.booleans())
+def test_there_are_as_many_domains_as_were_asked_for(n_domains, n_genes, n_axes, is_signed):
+    tissue = planted(side=8, n_genes=n_genes, n_spatial=n_domains % 2, n_axes=n_axes, seed=n_domains)
+    if is_signed:
+        tissue.X = np.random.default_rng(0).normal(size=tissue.shape)
+    svg.tl.domains(tissue, np.int8(n_domains))
+    assert tissue.obs["spatial_domain"].nunique() == n_domains
+    assert tissue.obs["spatial_domain_confidence"].between(1 / n_domains - 1e-6, 1 + 1e-6).all()
+
+
+def test_cortical_layers_are_recovered():
+    section = real("starmap_mpfc")
+    svg.tl.domains(section, 4)
+    assert agreement(section, "region") > 0.84

@@ -18,7 +18,8 @@ from svgenes._types import BoolArray, FloatArray
 _N_PLACES, _MOST_KNOWN = 600, 1500
 _PLACE_STEPS = 3
 _N_AXES = 12
-_ROUNDS = 8
+# Few rounds, or the match would creep along a gradient.
+_ROUNDS = 4
 _N_MATCHES = 10
 
 
@@ -50,7 +51,7 @@ class Baseline:
         return Baseline(True, self.level * ((own + prior) / (target + prior)))
 
 
-def baselines(sections: Sequence[Neighborhoods], n_steps: float, seed: int) -> list[Baseline]:
+def baselines(sections: Sequence[Neighborhoods], n_steps: float) -> list[Baseline]:
     """One for each section, such that like regions look alike in rates that are pooled ``n_steps`` times."""
     is_counts = sections[0].section.is_counts
     totals = [(each.values.sum(axis=0), each.depth.sum()) for each in sections]
@@ -59,7 +60,7 @@ def baselines(sections: Sequence[Neighborhoods], n_steps: float, seed: int) -> l
         return [common]
     nodes = [thinned(np.arange(len(each)), _N_PLACES) for each in sections]
     places = [each.rates(chosen, _PLACE_STEPS) for each, chosen in zip(sections, nodes)]
-    view = _view([common.relative(rates) for rates in places], seed)
+    view = _view([common.relative(rates) for rates in places])
 
     # The most varied section goes first, as the others are the likeliest to find their regions in it.
     first, *others = np.argsort([-(common.relative(rates) @ view).var(axis=0).sum() for rates in places])
@@ -80,11 +81,11 @@ def baselines(sections: Sequence[Neighborhoods], n_steps: float, seed: int) -> l
     return [found[index] for index in range(len(sections))]
 
 
-def _view(values: Sequence[FloatArray], seed: int) -> FloatArray:
+def _view(values: Sequence[FloatArray]) -> FloatArray:
     """Genes x axes along which places differ within sections. Batch effects lie mostly outside them."""
-    centred = thinned(np.vstack([part - part.mean(axis=0) for part in values]), 4 * _N_PLACES)
+    centred = thinned(np.vstack([part - part.mean(axis=0) for part in values]), 2 * _N_PLACES)
     scale = 1 / np.maximum(centred.std(axis=0), 1e-6)
-    axes = principal_axes(centred * scale, _N_AXES, seed) * scale[:, None]
+    axes = principal_axes(centred * scale, _N_AXES) * scale[:, None]
     # Otherwise the one strongest contrast alone would decide which places match.
     return axes / np.sqrt(np.maximum((centred @ axes).std(axis=0), 1e-6))
 
@@ -97,9 +98,8 @@ def _match(
     for _ in range(_ROUNDS):
         squares = squared_distances(baseline.relative(rates) @ view, target)
         pairs = (squares <= _kth_least(squares, 1)) & (squares <= _kth_least(squares, 0))
-        pairs &= squares <= np.median(squares[pairs])
         baseline = common.moved(*_paired_means(pairs, rates, known))
-    misfit = sum(np.log(np.quantile(squares.min(axis=axis), 0.25) + 1e-12) for axis in (0, 1))
+    misfit = sum(np.log(squares.min(axis=axis) + 1e-12).mean() for axis in (0, 1))
     return misfit, baseline, pairs
 
 

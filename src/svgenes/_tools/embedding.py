@@ -34,8 +34,8 @@ class Embedding:
     @classmethod
     def of(cls, sections: Sequence[Neighborhoods], pooling: float = POOLING) -> "Embedding":
         """Fit to evenly spread nodes of each section."""
-        seed, n_nodes = sections[0].section.seed, sum(map(len, sections))
-        found = baselines(sections, pooling, seed)
+        n_nodes = sum(map(len, sections))
+        found = baselines(sections, pooling)
         samples = [
             thinned(np.arange(len(each)), max(_FIT_NODES * len(each) // n_nodes, _LEAST_FIT_NODES)) for each in sections
         ]
@@ -46,7 +46,7 @@ class Embedding:
         scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-4 * (np.abs(centre) + 1e-6))
         values = _standardised(values, centre, scale)
         values -= values.mean(axis=0)
-        return cls(found, pooling, centre, scale, principal_axes(values, _N_COMPONENTS, seed))
+        return cls(found, pooling, centre, scale, principal_axes(values, _N_COMPONENTS))
 
     def scores(self, sections: Sequence[Neighborhoods], pooling: float | None = None) -> list[FloatArray]:
         """For each section, nodes x components."""

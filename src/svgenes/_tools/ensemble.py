@@ -25,7 +25,7 @@ _LEAST_NODES, _LEAST_SHARE = 15, 0.03
 class Ensemble:
     """The method's constants. ``benchmarks/domains.py left_out`` varies them."""
 
-    n_fits: int = 48
+    n_fits: int = 72
     #: The nodes on which the fits are compared.
     n_voters: int = 2000
     #: Multiplies the number of smoothing steps that the data suggest.

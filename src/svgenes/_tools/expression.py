@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import gene_sums, with_values
@@ -71,8 +71,13 @@ class Expression:
         return [part @ rotation[:, kept] for part in scores]
 
 
-def principal_axes(centred: FloatArray, n_axes: int, seed: int) -> FloatArray:
-    """Genes x principal axes of a dense, centred matrix."""
-    from sklearn.utils.extmath import randomized_svd
-
-    return randomized_svd(centred, n_axes, n_oversamples=_OVERSAMPLING, n_iter=5, random_state=seed % 2**32)[2].T
+def principal_axes(centred: FloatArray, n_axes: int) -> FloatArray:
+    """Genes x principal axes of a dense, centred matrix. They are exact: approximate ones move domains with the seed."""
+    is_tall = centred.shape[0] >= centred.shape[1]
+    products = centred.T @ centred if is_tall else centred @ centred.T
+    size = len(products)
+    vectors = linalg.eigh(products, subset_by_index=(max(size - n_axes, 0), size - 1))[1][:, ::-1]
+    if is_tall:
+        return vectors
+    axes = centred.T @ vectors
+    return axes / np.maximum(np.linalg.norm(axes, axis=0), 1e-20)
