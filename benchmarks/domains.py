@@ -76,7 +76,11 @@ def with_batch_effect(adata: ad.AnnData, seed: int) -> ad.AnnData:
 
 def studies() -> None:
     sections = tuning_sections() | unseen_sections()
-    layers = {"151673": ["L1", "L2", "L3", "L4", "L5"], "151675": ["L5", "L6", "WM"], "151676": ["L3", "L4", "L5", "L6"]}
+    layers = {
+        "151673": ["L1", "L2", "L3", "L4", "L5"],
+        "151675": ["L5", "L6", "WM"],
+        "151676": ["L3", "L4", "L5", "L6"],
+    }
     parts = [sections[name][sections[name].obs["truth"].isin(kept)].copy() for name, kept in layers.items()]
     cases = {
         "four cortex sections": [adata for adata in sections.values() if adata.uns["tissue"] == "human cortex"],

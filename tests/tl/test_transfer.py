@@ -28,7 +28,9 @@ def test_a_region_that_the_reference_lacks_is_unassigned(is_scaled):
     reference, adata = striped("ABC"), striped("AEBC", seed=1, batch=0.3)
     for each in (reference, adata) if is_scaled else ():
         logged = np.log1p(each.X.toarray())
-        each.X = (logged - logged.mean(axis=0)) / logged.std(axis=0) + np.random.default_rng(0).normal(0, 0.1, each.shape)
+        each.X = (logged - logged.mean(axis=0)) / logged.std(axis=0) + np.random.default_rng(0).normal(
+            0, 0.1, each.shape
+        )
     svg.tl.transfer(adata, reference, "domain")
     is_new, is_unassigned = adata.obs["domain"] == "E", adata.obs["domain_transferred"] == "unassigned"
     assert is_unassigned[is_new].mean() > 0.9

@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from svgenes._call.call import Call
 from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.reading import read_inputs
 from svgenes._checks import require_choice, require_number
 from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
@@ -20,7 +22,8 @@ from svgenes._tools.domains import mixture_domains
 from svgenes._tools.embedding import POOLING, Embedding
 from svgenes._tools.ensemble import Ensemble
 from svgenes._tools.holdout import held_out
-from svgenes._tools.neighborhoods import Neighborhoods
+from svgenes._tools.neighborhoods import Neighborhoods, at_all_spots
+from svgenes._tools.sharpening import sharpened
 from svgenes._tools.spagcn import spagcn_domains
 from svgenes._types import BoolArray, FloatArray, IntArray
 
@@ -77,12 +80,13 @@ class Clustering:
         if self.smoothing is not None and self.method == "spagcn":
             raise ValueError("smoothing does not apply to the method 'spagcn'.")
 
-    def draw(self, call: Call, *, afresh: bool = False) -> Drawing:
+    @property
+    def needs(self) -> Needs:
+        """What to read for :meth:`draw`."""
+        return Needs(prefers_counts=True, histology=self.histology)
+
+    def draw(self, call: Call, inputs: Inputs, *, afresh: bool = False) -> Drawing:
         """With ``afresh`` the genes are chosen on the call's own spots, whatever runs the table holds."""
-        selection = call.spots.selection
-        if selection.cell_type_key is not None and selection.cell_type is None:
-            raise ValueError("cell_type_key needs cell_type, the type whose cells are divided into domains.")
-        inputs = call.read(Needs(prefers_counts=True, histology=self.histology))
         n_spots, record = inputs.choices["n_spots"], Result()
         n_domains = 2 if self.n_domains == "auto" else int(self.n_domains)
         if n_spots < _SPOTS_PER_DOMAIN * n_domains:
@@ -97,31 +101,35 @@ class Clustering:
         record.params["histology"] = self.histology
         call.advance(0.3)
 
-        votes = None
+        support = None
         if n_domains == 1:
-            found, votes = np.zeros(len(rows), int), np.ones((len(rows), 1))
+            found, support = np.zeros(len(rows), int), np.ones(len(rows))
         elif self.method == "spagcn":
             found = spagcn_domains(sections, blocks, n_domains)
         elif self.method == "mixture":
             found = mixture_domains(sections, blocks, n_domains, self.smoothing)
         else:
             nodes = [Neighborhoods.of(*pair) for pair in zip(sections, blocks)]
-            votes, record.params["smoothing_steps"] = self._votes(nodes, n_domains)
-            found = votes.argmax(axis=1)
+            found, support, record.params["smoothing_steps"] = self._by_ensemble(nodes, n_domains)
 
         codes, confidence = np.full(call.spots.table.n_obs, -1), None
         codes[rows] = np.argsort(np.argsort(-np.bincount(found), kind="stable"))[found]
-        if votes is not None:
+        if support is not None:
             confidence = np.full(len(codes), np.nan, np.float32)
-            confidence[rows] = votes.max(axis=1)
+            confidence[rows] = support
         return Drawing(codes, confidence, record)
 
-    def _votes(self, nodes: list[Neighborhoods], n_domains: int) -> tuple[FloatArray, float]:
-        """Spots x domains, and the number of smoothing steps."""
+    def _by_ensemble(self, nodes: list[Neighborhoods], n_domains: int) -> tuple[IntArray, FloatArray, float]:
+        """Each spot's domain, the share of the votes that it got, and the number of smoothing steps."""
         scores = Embedding.of(nodes, 0 if self.smoothing == 0 else POOLING).scores(nodes)
         n_steps = Ensemble().steps(nodes, scores, n_domains) if self.smoothing is None else self.smoothing
-        votes = np.split(Ensemble().votes(nodes, scores, n_domains, n_steps), np.cumsum([len(each) for each in nodes]))
-        return np.vstack([each.at_spots(part) for each, part in zip(nodes, votes)]), n_steps
+        votes = Ensemble().votes(nodes, scores, n_domains, n_steps)
+        shares = votes if self.smoothing == 0 else sharpened(nodes, scores, votes)
+        # The fits can all misplace a border in the same way, so the neighbours' votes count too.
+        votes = sparse.block_diag([each.mean for each in nodes], format="csr") @ votes
+        shares, votes = np.hsplit(at_all_spots(nodes, np.c_[shares, votes]), 2)
+        found = shares.argmax(axis=1)
+        return found, votes[np.arange(len(found)), found], n_steps
 
 
 def _genes(call: Call, inputs: Inputs, *, afresh: bool) -> IntArray:
@@ -133,7 +141,7 @@ def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     testing = testing_spots(call.spots)
     half = call.on_spots(~testing)
     halves: tuple[list[Neighborhoods], list[Neighborhoods]] = [], []
-    for section, block in zip(*read_sections(inputs, _genes(half, half.read(), afresh=True))):
+    for section, block in zip(*read_sections(inputs, _genes(half, read_quietly(half), afresh=True))):
         is_held = testing[section.rows]
         if min(is_held.sum(), (~is_held).sum()) > 1:
             for nodes, kept in zip(halves, (~is_held, is_held)):
@@ -142,6 +150,11 @@ def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     if not halves[0]:
         raise ValueError("No section has enough distinct positions to choose the number of domains.")
     return domain_evidence(*halves)
+
+
+def read_quietly(call: Call, needs: Needs | None = None) -> Inputs:
+    """Read part of the spots without a message, as the user has been told about the whole."""
+    return read_inputs(call.spots, needs, seed=call.seed, n_jobs=call.n_jobs)
 
 
 def testing_spots(spots: Spots) -> BoolArray:

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from svgenes._tools.embedding import Embedding
 from svgenes._tools.ensemble import Ensemble
 from svgenes._tools.neighborhoods import Neighborhoods
+from svgenes._tools.sharpening import sharpened
 from svgenes._types import FloatArray, IntArray
 
 _CANDIDATES = (*range(2, 13), 14, 16, 18, 20, 24, 28)
@@ -20,6 +21,7 @@ _LEAST_INFORMATION = 0.02
 #: Information must grow faster than this power of the number of domains: by a third when the number doubles.
 _LEAST_GROWTH = 0.4
 _PATIENCE = 5
+_FLOOR = 0.005
 
 
 def domain_evidence(drawing: Sequence[Neighborhoods], testing: Sequence[Neighborhoods]) -> pd.DataFrame:
@@ -35,7 +37,7 @@ def domain_evidence(drawing: Sequence[Neighborhoods], testing: Sequence[Neighbor
         if n_domains * _NODES_PER_DOMAIN > starts[-1] or not _judged(information)["chosen"].tail(_PATIENCE).any():
             break
         votes = _ENSEMBLE.votes(drawing, scores, n_domains, _ENSEMBLE.steps(drawing, scores, n_domains))
-        information[n_domains] = _information(held_out, votes.argmax(axis=1)[nearest])
+        information[n_domains] = _information(held_out, sharpened(drawing, scores, votes).argmax(axis=1)[nearest])
     return _judged(information)
 
 
@@ -54,7 +56,8 @@ def _information(values: FloatArray, labels: IntArray) -> float:
     values = values - values.mean(axis=0)
     members = np.eye(labels.max() + 1)[labels]
     sums, total = members.T @ values, values.T @ values
-    total += 1e-9 * (np.trace(total) or 1) * np.eye(len(total))
+    # Without a floor, a further domain would gain much by setting aside the few spots on a very sharp border.
+    total += _FLOOR * (np.trace(total) or 1) * np.eye(len(total))
     within = total - (sums.T / np.maximum(members.sum(axis=0), 1)) @ sums
     gain = (np.linalg.slogdet(total)[1] - np.linalg.slogdet(within)[1]) / 2
     # Bartlett's approximation to the null of Wilks' lambda.

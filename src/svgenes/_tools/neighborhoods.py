@@ -1,5 +1,6 @@
 """A section as a graph of neighbours, over which its counts are pooled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,6 +80,12 @@ class Neighborhoods:
     def at_nodes(self, shares: FloatArray) -> FloatArray:
         """Nodes x columns from spots x columns, as each patch's mean."""
         return shares if self.members is None else self.members @ shares / self.members.sum(axis=1)[:, None]
+
+
+def at_all_spots(sections: Sequence[Neighborhoods], columns: FloatArray) -> FloatArray:
+    """Spots x columns from nodes x columns, each with one section after another."""
+    parts = np.split(columns, np.cumsum([len(each) for each in sections]))
+    return np.vstack([each.at_spots(part) for each, part in zip(sections, parts)])
 
 
 def spot_colours(histology: Histology) -> FloatArray:

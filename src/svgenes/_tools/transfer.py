@@ -7,39 +7,42 @@ import numpy as np
 from svgenes._tools.alignment import Baseline
 from svgenes._tools.embedding import Embedding, profiles
 from svgenes._tools.mixture import Mixture, kmeans
-from svgenes._tools.neighborhoods import Neighborhoods
+from svgenes._tools.neighborhoods import Neighborhoods, at_all_spots
+from svgenes._tools.sharpening import sharpened
 from svgenes._types import BoolArray, FloatArray, IntArray
 
 _STEPS = (0, 0.5, 1, 2, 4)
 _COMPRESSION, _FLOOR = 0.5, 0.015
 _GROUP_STEPS, _NODES_PER_GROUP, _MOST_GROUPS = 3, 50, 25
-_LEAST_SHARE = 0.05
+_LEAST_SHARE, _COHERENT = 0.05, 0.75
 _LEAST_FOLD, _LEAST_Z, _LEAST_MARKERS = 1.5, 3, 3
 
 
 def transferred_labels(
     known: Sequence[Neighborhoods], labels: Sequence[IntArray], unknown: Sequence[Neighborhoods], n_labels: int
-) -> tuple[FloatArray, BoolArray]:
-    """For the spots of all unknown sections: each label's probability, and whether the known ones lack their region."""
+) -> tuple[IntArray, FloatArray]:
+    """Each unknown spot's label and its probability; ``n_labels`` and 0 in a region that the known sections lack."""
     sections, rng = [*known, *unknown], np.random.default_rng(known[0].section.seed)
     embedding = Embedding.of(sections)
     scores, ends = embedding.scores(sections), np.cumsum([len(each) for each in sections])[:-1]
     given = np.vstack([each.at_nodes(np.eye(n_labels, dtype="f4")[own]) for each, own in zip(known, labels)])
     fits = (_discriminated(profiles(sections, scores, n_steps, _COMPRESSION), given) for n_steps in _STEPS)
     # Broad regions are told apart best after much smoothing, and scattered cell types after none.
-    found = max(fits, key=lambda shares: given[np.arange(len(given)), shares[: len(given)].argmax(axis=1)].mean())
+    found = max(fits, key=lambda fit: given[np.arange(len(given)), fit[: len(given)].argmax(axis=1)].sum())
     shares = np.split(np.vstack([given, found[len(given) :]]), ends)
 
     groups = [_groups(points, rng) for points in np.split(profiles(sections, scores, _GROUP_STEPS, _COMPRESSION), ends)]
     parts = list(zip(sections, embedding.baselines, groups, shares))
     ceilings = np.max([_ceilings(*part) for part in parts[: len(known)]], axis=0)
-    at_spots = np.vstack(
-        [
-            each.at_spots(np.c_[own, _has_own_markers(each, baseline, members, own, ceilings) @ members])
-            for each, baseline, members, own in parts[len(known) :]
-        ]
-    )
-    return at_spots[:, :-1], at_spots[:, -1] > 0.5
+    is_new = np.concatenate([_has_own_markers(*part, ceilings) @ part[2] for part in parts[len(known) :]])
+    found = np.c_[found[len(given) :], 2 * is_new]
+    # Scattered labels have no borders to sharpen.
+    n_agreeing = sum((own * (each.mean @ own)).sum() for each, own in zip(known, shares))
+    chosen = sharpened(unknown, scores[len(known) :], found) if n_agreeing > _COHERENT * len(given) else found.copy()
+    found[:, -1] = 0
+    chosen, found = np.hsplit(at_all_spots(unknown, np.c_[chosen, found]), 2)
+    codes = chosen.argmax(axis=1)
+    return codes, found[np.arange(len(codes)), codes]
 
 
 def _discriminated(points: FloatArray, given: FloatArray) -> FloatArray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from svgenes._call.call import Call
-from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, testing_spots
+from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, read_quietly, testing_spots
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._engine.significance import SignificanceRule
@@ -100,9 +100,10 @@ class DomainMarkers(Tool):
     def compute(self, call: Call) -> Result:
         spots, name = call.spots, call.key_added or DOMAIN_KEY
         self.request.check_size(spots)
+        call.read()  # Tells the user what is made of the whole object.
         testing = testing_spots(spots)
-        half = replace(spots, used=spots.used & ~testing, selection=replace(spots.selection, mask_var=None))
-        drawing = self.clustering.draw(call.on(half), afresh=True)
+        half = call.on(replace(spots, used=spots.used & ~testing, selection=replace(spots.selection, mask_var=None)))
+        drawing = self.clustering.draw(half, read_quietly(half, self.clustering.needs), afresh=True)
         codes = drawing.codes.copy()
         if not codes.max():
             raise ValueError("The tissue shows no spatial structure, so it has one domain and no markers.")
@@ -114,7 +115,7 @@ class DomainMarkers(Tool):
         known = {"selection": self.request.selection, "domains": Labels(codes, names), "groups": names}
         held = call.on(replace(spots, used=testing & (codes >= 0), **known))
         # These labels never saw the held-out counts, so there is no need to hold out half of them again.
-        inputs = held.read(replace(self.request.needs, tests_domains=False))
+        inputs = read_quietly(held, replace(self.request.needs, tests_domains=False))
         result = held.test(self.request, inputs, share=0.3)
         params = drawing.record.params | {"domain_method": self.clustering.method} | result.params
         return Result(result.tables | drawing.record.tables, params, obs=drawing.columns(name, spots), drawn=name)

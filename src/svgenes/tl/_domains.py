@@ -65,7 +65,7 @@ def domains(
     -------
     None, or the copy. ``obs["spatial_domain"]`` holds the labels, ``"0"`` being the largest domain. Masked and empty
     spots have none. The default method adds ``obs["spatial_domain_confidence"]``, the share of its votes that went to
-    that label. With ``"auto"``, ``svg.get.results(data, by="evidence")`` has a row for each number that was tried.
+    that label at the spot and its neighbours. With ``"auto"``, ``svg.get.results(data, by="evidence")`` has a row for each number that was tried.
 
     Examples
     --------
@@ -75,6 +75,8 @@ def domains(
     >>> list(adata.obs["spatial_domain"].cat.categories)
     ['0', '1', '2', '3']
     """
+    if cell_type_key is not None and cell_type is None:
+        raise ValueError("cell_type_key needs cell_type, the type whose cells are divided into domains.")
     tool = Domains(Clustering(n_domains, method, histology, smoothing))
     return run_tool(tool, data, Selection.among(locals()), key_added=key_added, rng=rng, n_jobs=n_jobs, copy=copy)
 
@@ -89,6 +91,6 @@ class Domains(Tool):
     question = Question("domains", "spatial domains", "which regions the tissue is made of")
 
     def compute(self, call: Call) -> Result:
-        drawing, name = self.clustering.draw(call), call.key_added or DOMAIN_KEY
+        drawing, name = self.clustering.draw(call, call.read(self.clustering.needs)), call.key_added or DOMAIN_KEY
         params = drawing.record.params | {"method": self.clustering.method}
         return Result(drawing.record.tables, params, obs=drawing.columns(name, call.spots), drawn=name)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from svgenes._call.call import Call
 from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.clustering import read_quietly
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._model.questions import Question
@@ -107,7 +108,9 @@ class Transfer(Tool):
 
     def compute(self, call: Call) -> Result:
         source, labels = self._labelled_reference(call)
-        theirs, ours = source.read(), call.read()
+        theirs, ours = read_quietly(source), call.read()
+        if theirs.notes:
+            report(f"svgenes, of the reference: {'; '.join(theirs.notes)}.")
         genes = _chosen_genes(source, theirs, call, ours)
         known = [Neighborhoods.of(*pair) for pair in zip(*read_sections(theirs, genes["theirs"].to_numpy()))]
         unknown = _in_order(ours, genes["ours"].to_numpy())
@@ -117,12 +120,13 @@ class Transfer(Tool):
             )
         call.advance(0.4)
         given = [labels.codes[each.section.rows] for each in known]
-        shares, is_new = transferred_labels(known, given, unknown, len(labels.names))
+        found, probability = transferred_labels(known, given, unknown, len(labels.names))
+        is_new = found == len(labels.names)
 
         names = list(dict.fromkeys([*labels.names, *[UNASSIGNED] * bool(is_new.any())]))
         rows = np.concatenate([each.section.rows for each in unknown])
         codes, confidence = np.full(call.spots.table.n_obs, -1), np.full(call.spots.table.n_obs, np.nan, np.float32)
-        codes[rows], confidence[rows] = shares.argmax(axis=1), np.where(is_new, 0, shares.max(axis=1))
+        codes[rows], confidence[rows] = found, probability
         if is_new.any():
             codes[rows[is_new]] = names.index(UNASSIGNED)
             report(f"svgenes: {is_new.mean():.0%} of the spots are like nothing in the reference, and unassigned.")
