@@ -14,20 +14,21 @@ from svgenes._tools.sharpening import sharpened
 from svgenes._types import FloatArray, IntArray
 
 _CANDIDATES = (*range(2, 13), 14, 16, 18, 20, 24, 28)
-_NODES_PER_DOMAIN = 10
+_NODES_PER_DOMAIN, _NODES_PER_COMPONENT = 10, 12
 _ENSEMBLE = Ensemble(n_fits=6, n_voters=800)
 _SIGNIFICANCE = 1e-4
 _LEAST_INFORMATION = 0.02
-#: Information must grow faster than this power of the number of domains: by a third when the number doubles.
-_LEAST_GROWTH = 0.4
+#: Information must grow faster than this power of the number of domains: by a quarter when the number doubles.
+_LEAST_GROWTH = 1 / 3
 _PATIENCE = 5
-_FLOOR = 0.005
+_FLOOR = 0.003
 
 
 def domain_evidence(drawing: Sequence[Neighborhoods], testing: Sequence[Neighborhoods]) -> pd.DataFrame:
     """A row for each number of domains, from two interleaved halves of each section."""
     embedding = Embedding.of(drawing)
     scores, held_out = embedding.scores(drawing), np.vstack(embedding.scores(testing, pooling=0)).astype(float)
+    held_out = held_out[:, : max(len(held_out) // _NODES_PER_COMPONENT, 1)]
     starts = np.cumsum([0, *map(len, drawing)])
     nearest = np.concatenate(
         [start + KDTree(own.coords).query(other.coords)[1] for start, own, other in zip(starts, drawing, testing)]

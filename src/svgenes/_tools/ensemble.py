@@ -29,7 +29,7 @@ class Ensemble:
     #: The nodes on which the fits are compared.
     n_voters: int = 2000
     #: Multiplies the number of smoothing steps that the data suggest.
-    smoothness: float = 3.5
+    smoothness: float = 4.0
     compression: float = 0.6
     #: The variance added to each component, as a share of the total. Faint contrasts then cannot make a domain.
     floor: float = 0.015
@@ -43,7 +43,10 @@ class Ensemble:
         centred = [part - part.mean(axis=0) for part in scores]
         total = sum(part.T @ part for part in centred)
         lagged = sum(part.T @ _neighbors_mean(each, part) for each, part in zip(sections, centred))
-        shared, directions = (each[..., -n_domains:] for each in np.linalg.eigh((lagged + np.transpose(lagged)) / 2))
+        # The means of k domains span k - 1 directions.
+        shared, directions = (
+            each[..., 1 - n_domains :] for each in np.linalg.eigh((lagged + np.transpose(lagged)) / 2)
+        )
         correlation = shared / np.maximum(((total @ directions) * directions).sum(axis=0), 1e-20)
         noise = np.mean(1 / np.clip(correlation, 0.1, 1) - 1)
         width = np.sqrt(np.median([len(each) for each in sections])) / n_domains

@@ -72,7 +72,7 @@ class Expression:
 
 
 def principal_axes(centred: FloatArray, n_axes: int) -> FloatArray:
-    """Genes x principal axes of a dense, centred matrix. They are exact: approximate ones move domains with the seed."""
+    """Genes x principal axes of a dense, centred matrix. Approximate ones would move domains with the seed."""
     is_tall = centred.shape[0] >= centred.shape[1]
     products = centred.T @ centred if is_tall else centred @ centred.T
     size = len(products)

@@ -11,9 +11,10 @@ from svgenes._tools.neighborhoods import Neighborhoods
 from svgenes._types import FloatArray
 
 _COMPRESSION, _FLOOR = 0.5, 0.005
-_ROUNDS = 3
+_ROUNDS = 4
+_LEAST_AROUND = 1e-3
 #: What agreeing with all its neighbours adds to a label's log odds.
-_COHESION = 12
+_COHESION = 18
 
 
 def sharpened(sections: Sequence[Neighborhoods], scores: Sequence[FloatArray], shares: FloatArray) -> FloatArray:
@@ -26,9 +27,10 @@ def sharpened(sections: Sequence[Neighborhoods], scores: Sequence[FloatArray], s
     mean = sparse.block_diag([each.mean for each in sections], format="csr")
     shares = first = np.eye(shares.shape[1], dtype=np.float32)[start]
     mixture = Mixture.of(points, first.T, _FLOOR * float(points.var(axis=0).sum()) + 1e-12)
-    odds = np.where(mean @ first > 0, np.log(mixture.shares(points).T), -np.inf)
+    odds = np.log(mixture.shares(points).T)
     for _ in range(_ROUNDS):
-        shares = special.softmax(odds + _COHESION * (mean @ shares), axis=1)
+        around = mean @ shares
+        shares = special.softmax(np.where(around > _LEAST_AROUND, odds + _COHESION * around, -np.inf), axis=1)
     while len(lost := np.setdiff1d(start, shares.argmax(axis=1))):
         shares[start == lost[0]] = first[start == lost[0]]
     return shares

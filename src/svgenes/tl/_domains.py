@@ -65,7 +65,8 @@ def domains(
     -------
     None, or the copy. ``obs["spatial_domain"]`` holds the labels, ``"0"`` being the largest domain. Masked and empty
     spots have none. The default method adds ``obs["spatial_domain_confidence"]``, the share of its votes that went to
-    that label at the spot and its neighbours. With ``"auto"``, ``svg.get.results(data, by="evidence")`` has a row for each number that was tried.
+    that label at the spot and its neighbours. With ``"auto"``,
+    ``svg.get.results(data, by="evidence")`` has a row for each number that was tried.
 
     Examples
     --------
