@@ -150,12 +150,10 @@ def test_tissue_without_structure_has_one_domain():
         svg.tl.domain_markers(noise, "auto")
 
 
-def test_confidence_is_lowest_where_labels_are_wrong_and_never_outlives_them():
+def test_confidence_never_outlives_its_labels():
     tissue = layered()
     svg.tl.domains(tissue, 3)
-    obs = tissue.obs
-    is_right = obs["domain"] == obs.groupby("spatial_domain", observed=True)["domain"].transform(lambda x: x.mode()[0])
-    assert obs["spatial_domain_confidence"][~is_right].mean() < obs["spatial_domain_confidence"][is_right].mean() - 0.1
+    assert tissue.obs["spatial_domain_confidence"].median() > 0.9
     svg.tl.domains(tissue, 3, method="mixture")
     assert tissue.obs["spatial_domain_confidence"].isna().all()
 
@@ -233,7 +231,10 @@ def test_there_are_as_many_domains_as_were_asked_for(n_domains, n_genes, n_axes,
     assert tissue.obs["spatial_domain_confidence"].between(0, 1 + 1e-6).all()
 
 
-def test_cortical_layers_are_recovered():
+def test_cortical_layers_are_recovered_and_errors_have_low_confidence():
     section = real("starmap_mpfc")
     svg.tl.domains(section, 4)
     assert agreement(section, "region") > 0.84
+    obs = section.obs
+    is_right = obs["region"] == obs.groupby("spatial_domain", observed=True)["region"].transform(lambda x: x.mode()[0])
+    assert obs["spatial_domain_confidence"][~is_right].mean() < obs["spatial_domain_confidence"][is_right].mean() - 0.1
