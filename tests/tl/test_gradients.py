@@ -82,6 +82,25 @@ def test_unrelated_patterns_follow_no_straight_axis(n_axes):
     assert found["significant"].sum() <= 1
 
 
+@pytest.mark.parametrize("width", [0, 30, 250])
+def test_a_narrow_section_holds_little_evidence_along_its_length(width):
+    rng = np.random.default_rng(0)
+    coords = rng.uniform(0, 1, (1500, 2)) * [1000, width]
+    counts = rng.poisson(2 * np.exp(0.6 * fields(coords, 300, rng))).astype(np.float32)
+    adata = ad.AnnData(counts, obsm={"spatial": coords})
+    adata.obs["x"] = coords[:, 0]
+    assert results(adata, "x", size_factors=None)["significant"].sum() <= 1
+
+
+def test_scaled_values_have_effects_in_their_own_unit(tested):
+    adata = tested.copy()
+    logs = np.log1p(adata.X.toarray() / adata.X.sum(axis=1).A * 1e4)
+    adata.X = (logs - logs.mean(axis=0)) / logs.std(axis=0)
+    found = results(adata)
+    assert found["effect"][:12].between(0.4, 2).all()
+    assert found["significant"][12:].sum() <= 1
+
+
 def test_a_few_counts_in_one_structure_are_no_gradient():
     adata = tissue(planted=("falling",))
     counts = adata.X.toarray()
@@ -220,9 +239,9 @@ def test_samplets_keep_energy_and_miss_quadratics(n_spots, n_axes, on_lattice):
     tree = Samplets.of(coords, scale)
     values = np.c_[rng.normal(size=n_spots), scale * coords[:, 0] * coords[:, 1]]
     values -= np.outer(scale, scale @ values) / (scale @ scale)
-    smooth = tree.by_leaf(tree.surfaces).mT @ tree.by_leaf(values)
+    gram, smooth = tree.on_leaves(values)
     details = tree.details(smooth)
-    np.testing.assert_allclose((details**2).sum(axis=(0, 1)), (smooth**2).sum(axis=(0, 1)))
+    np.testing.assert_allclose((details**2).sum(axis=(0, 1)) + gram.sum(axis=0).diagonal(), (values**2).sum(axis=0))
     np.testing.assert_allclose((details[-2:, :, 1] ** 2).sum(), (values[:, 1] ** 2).sum())
     assert tree.n_details.sum() == n_spots - 1
 

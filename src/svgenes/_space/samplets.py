@@ -57,19 +57,35 @@ class Samplets:
         """Spots x columns as leaves x places x columns, filled up with zeros."""
         return _by_leaf(self.leaf, self.place, columns)
 
-    def details(self, on_leaves: FloatArray) -> FloatArray:
+    def on_leaves(self, columns: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """Leaves x columns x columns, the products of their details; and leaves x terms x columns, their surfaces."""
+        by_leaf = self.by_leaf(columns)
+        surfaces = self.by_leaf(self.surfaces).mT @ by_leaf
+        return by_leaf.mT @ by_leaf - surfaces.mT @ surfaces, surfaces
+
+    def details(self, surfaces: FloatArray) -> FloatArray:
         """From the leaves' surfaces to the details of the other nodes, each as nodes x terms x columns.
 
         The last two nodes are the curvature and the slope of the whole section's surface. Its mean is left out.
         """
-        n_terms, n_columns = on_leaves.shape[1:]
-        found, smooth = [], on_leaves
+        n_terms, n_columns = surfaces.shape[1:]
+        found, smooth = [], surfaces
         for rotation in self.rotations:
             rotated = rotation @ smooth.reshape(-1, 2 * n_terms, n_columns)
             smooth = rotated[:, :n_terms]
             found.append(rotated[:, n_terms:])
         degree = np.repeat([0, 1, 2], [1, self.n_axes, n_terms - 1 - self.n_axes])[:, None]
         return np.concatenate([*found, smooth * (degree == 2), smooth * (degree == 1)])
+
+    def covariances(self, columns: FloatArray) -> FloatArray:
+        """Nodes x columns x columns, over each node's spots."""
+        by_leaf = self.by_leaf(np.c_[np.ones(len(columns)), columns - columns.mean(axis=0)])
+        levels = [by_leaf.mT @ by_leaf]
+        for _ in self.rotations:
+            levels.append(levels[-1][::2] + levels[-1][1::2])
+        moments = np.concatenate([*levels, levels[-1], levels[-1]])
+        moments /= moments[:, :1, :1]
+        return moments[:, 1:, 1:] - moments[:, 1:, :1] * moments[:, :1, 1:]
 
     @property
     def level_sizes(self) -> IntArray:

@@ -1,7 +1,7 @@
 """The gradient test as a method that the engine can run, and the tables that its sections add up to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from svgenes._engine.run import Outcome
 from svgenes._tools.axis import N_BINS, Axis
 from svgenes._tools.profiles import Measured, Profiles, log_pvalues
-from svgenes._tools.trends import N_CURVES, TrendTest
+from svgenes._tools.trends import TrendTest
+from svgenes._tools.trial_curves import N_CURVES
 from svgenes._types import Array, Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Genes, Info, Method, Section
 from svgenes.methods._base import OK
@@ -43,11 +44,13 @@ class AlongAxis(Method):
         return np.empty((section.n_spots, 0)) if covariates is None else covariates
 
     def prepare(self, section: Section, survey: FloatArray) -> TrendTest:
+        if not section.is_counts:  # Profiles are then in the values' own unit.
+            section = replace(section, depth=np.ones(section.n_spots), reference=None)
         return TrendTest.of(section, survey, self.axis, section.inputs["along"])
 
     def score(self, state: TrendTest, block: Block) -> Columns:
         columns = state.trends(block)._asdict()
-        alike = {"weights": state.weights, "depth": state.cell_depth.sum(axis=0)}
+        alike = {"weights": state.curves.weights, "depth": state.cell_depth.sum(axis=0)}
         columns |= {name: np.tile(values, (block.shape[1], 1)) for name, values in alike.items()}
         return columns | {"score": np.abs(columns["z"]).max(axis=1)}
 
@@ -56,7 +59,14 @@ def joined(outcomes: Sequence[Outcome], owners: Sequence[BoolArray]) -> Measured
     """One section, from runs that each tested their own share of the genes."""
     n_genes = len(owners[0])
     status = outcomes[0].columns["status"].copy()
-    widths = {"z": N_CURVES, "weights": N_CURVES, "sums": N_BINS, "variances": N_BINS, "depth": N_BINS}
+    widths = {
+        "z": N_CURVES,
+        "chance": N_CURVES,
+        "weights": N_CURVES,
+        "sums": N_BINS,
+        "variances": N_BINS,
+        "depth": N_BINS,
+    }
     arrays = {name: np.zeros((n_genes, width)) for name, width in widths.items()}
     follows_tiles, are_counts = np.zeros(n_genes, bool), outcomes[0].piece.section.is_counts
     for outcome, own in zip(outcomes, owners):

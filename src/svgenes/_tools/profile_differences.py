@@ -8,19 +8,22 @@ from svgenes._stats.moderation import moderate_variances
 from svgenes._stats.multiple import cauchy
 from svgenes._stats.tails import log_f_tail
 from svgenes._tools.axis import CURVES_BY_BIN
-from svgenes._tools.profiles import Profiles, ratio
+from svgenes._tools.profiles import Measured, Profiles, ratio
 from svgenes._types import BoolArray, FloatArray, IntArray
 
 # Some genes vary far more between replicates than a fitted prior allows.
 _LARGEST_PRIOR_DF = 10.0
 
 
-def compare_profiles(replicates: Sequence[Profiles], condition: IntArray, pairing: IntArray | None) -> FloatArray:
+def compare_profiles(
+    replicates: Sequence[Sequence[Measured]], condition: IntArray, pairing: IntArray | None
+) -> FloatArray:
     """The log p-value that a gene's profile, relative to its level, is the same in all conditions; NaN if untestable.
 
-    For each trial curve this is a moderated F test on the replicates, whose scatter includes their autocorrelation.
+    For each trial curve this is a moderated F test on the replicates, each of which is some sections.
     """
-    estimates, noise, present = _contrasts(replicates)
+    estimates, noise, present = _contrasts([Profiles.of(sections) for sections in replicates])
+    noise = np.maximum(noise, np.stack([_by_chance(sections) for sections in replicates], axis=1))
     shared = np.ones((len(condition), 1)) if pairing is None else np.eye(pairing.max() + 1)[pairing]
     full = np.c_[np.eye(condition.max() + 1)[condition], shared]
     n_genes, _, n_curves = estimates.shape
@@ -49,6 +52,13 @@ def compare_profiles(replicates: Sequence[Profiles], condition: IntArray, pairin
             f = np.maximum(squares[0] - squares[1], 0)[genes, curve] / n_contrasts / (scale * least)
             log_p[genes, curve] = log_f_tail(f, n_contrasts, own_df + prior_df)
     return cauchy(log_p)
+
+
+def _by_chance(sections: Sequence[Measured]) -> FloatArray:
+    """Genes x curves: the variance that a replicate's contrasts get from patterns that are unrelated to the axis."""
+    chance = np.sum([section.chance[:, : CURVES_BY_BIN.shape[1]] for section in sections], axis=0)
+    totals = np.sum([section.sums if section.are_counts else section.depth for section in sections], axis=(0, 2))
+    return ratio(chance, totals[:, None] ** 2, 0)
 
 
 def _contrasts(replicates: Sequence[Profiles]) -> tuple[FloatArray, FloatArray, BoolArray]:

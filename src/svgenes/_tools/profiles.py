@@ -12,7 +12,7 @@ from svgenes._types import Array, BoolArray, Columns, FloatArray, IntArray
 
 SHAPES = ("rising", "falling", "peaked", "dipping")
 #: A curve turns only if it comes back on both sides by this share of its range, and by this many standard errors.
-_LEAST_TURN, _LEAST_Z = 0.25, 2.5
+_LEAST_TURN, _LEAST_Z = 1 / 3, 2.5
 _STIFFNESS = (0.03, 0.3, 3, 30, 1000)
 _ROUNDS = 15
 
@@ -24,8 +24,9 @@ class Measured:
     status: Array
     follows_tiles: BoolArray
     are_counts: bool
-    #: Genes x curves: the z scores, and the section's weight for each.
+    #: Genes x curves: the z scores, the null variances behind them, and the section's weight for each.
     z: FloatArray
+    chance: FloatArray
     weights: FloatArray
     #: Genes x bins: the sum of the values, its variance, and the depth behind it.
     sums: FloatArray
@@ -69,7 +70,7 @@ class Profiles:
 
     @cached_property
     def smoothed(self) -> tuple[FloatArray, FloatArray]:
-        """Whittaker's smoother, as stiff as each gene's errors allow, and its standard errors."""
+        """Whittaker's smoother, as stiff as each gene's errors allow by Mallows' Cp, and its standard errors."""
         known = ~np.isnan(self.means)
         shares = ratio(self.depth, self.depth.sum(axis=1, keepdims=True), 0)
         curves, errors = np.full((2, *known.shape), np.nan)
@@ -148,8 +149,7 @@ def _smooth(means: FloatArray, errors: FloatArray, shares: FloatArray) -> tuple[
         [np.linalg.solve(np.diag(weights) + each * bends.T @ bends, np.diag(weights)) for each in _STIFFNESS]
     )
     fits, variances = means @ smoothers.mT, errors**2
-    # Mallows' Cp at half its penalty, as the part of the errors that neighbouring bins share cannot be smoothed away.
-    risk = (fits - means) ** 2 @ weights + (np.einsum("sbb->sb", smoothers) * weights) @ variances.T
+    risk = (fits - means) ** 2 @ weights + 2 * (np.einsum("sbb->sb", smoothers) * weights) @ variances.T
     best = risk.argmin(axis=0), np.arange(len(means))
     return fits[best], np.sqrt((variances @ smoothers.mT**2)[best])
 

@@ -20,7 +20,7 @@ from svgenes._results.run import Run
 from svgenes._results.store import read_run
 from svgenes._runtime.messages import report
 from svgenes._stats.blocks import with_values
-from svgenes._tools.distinct import curve_variance, distinct_first, shared_variance
+from svgenes._tools.distinct import CURVE_POWER, MAP_POWER, curve_variance, distinct_first, shared_variance
 from svgenes._types import Block, IntArray
 from svgenes.get._results import results
 from svgenes.methods import Section
@@ -159,7 +159,7 @@ def _by_main_type(spots: Spots) -> Spots:
 def _distinct_profiles(run: Run, rows: pd.DataFrame, n_genes: int) -> pd.DataFrame:
     """Along an axis, a gene's pattern is its curve and not its map."""
     profiles = profiles_of(run, rows["row"].to_numpy()[:_MOST_CANDIDATES])
-    taken = distinct_first(*curve_variance(profiles.fitted, profiles.errors), n_genes, same_unit=True)
+    taken = distinct_first(*curve_variance(profiles.fitted, profiles.errors), n_genes, CURVE_POWER)
     return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])
 
 
@@ -180,5 +180,7 @@ def _distinct(inputs: Inputs, group: str | None, rows: pd.DataFrame, n_genes: in
 
     covariance, error = shared_variance(parts())
     order = np.searchsorted(ascending, candidates)
-    taken = distinct_first(covariance[order][:, order], error[order], n_genes, same_unit=pieces[0].section.is_counts)
+    # Values that are not counts have units of their own, so their variances cannot be compared.
+    power = MAP_POWER if pieces[0].section.is_counts else 0
+    taken = distinct_first(covariance[order][:, order], error[order], n_genes, power)
     return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])

@@ -115,7 +115,7 @@ def profile(
         axes = make_panels(n_panels, ax, ncols=count_columns(n_panels, ncols), size=(5, height))
         _draw_heatmaps(axes, curves, results)
     for panel in axes:
-        panel.set_xlabel(run.params["axis_title"], **PLAIN)
+        panel.set_xlabel(run.params["axis_title"], fontsize="small", **PLAIN)
         if curves.positions[0] < 0 < curves.positions[-1]:
             panel.axvline(0, color="0.5", linewidth=0.7, linestyle=":")
     return finish(axes, ax, show)
@@ -155,7 +155,8 @@ def _draw_curves(axes: Sequence[Axes], curves: StoredProfiles, results: pd.DataF
             panel.fill_between(x[known], low[known], (mean + error)[known], color=colour, alpha=0.2, linewidth=0)
             lines += panel.plot(x[known], curves.fitted[number, gene, known], color=colour)
             panel.plot(x, mean, ".", color=colour, markersize=3)
-        verdict = f"{'difference' if is_compared else shape}, padj = {padj:.1g}"
+        evidence = "padj < 1e-300" if padj < 1e-300 else f"padj = {padj:.1g}"
+        verdict = f"{'difference' if is_compared else shape}, {evidence}"
         set_title(panel, f"{label}\n{verdict}")
         open_frame(panel)
         place = panel.get_subplotspec()

@@ -256,6 +256,7 @@ class _Tables:
         """Rows by condition, then by gene in the order of the table of genes, then by bin."""
         filled, genes = np.flatnonzero(~np.isnan(self.positions)), pd.Categorical(self.inputs.genes)
         depth = np.median(np.concatenate([piece.section.depth for piece in self.inputs.pieces]))
+        depth = depth if self.inputs.pieces[0].section.is_counts else 1
         n_rows = len(genes) * len(filled)
         table = {
             "gene": genes.take(np.tile(np.arange(len(genes)).repeat(len(filled)), len(by_condition))),
@@ -278,7 +279,7 @@ def _compared(
     def sections_of(chosen: BoolArray) -> list[Measured]:
         return [sections[name] for name, replicate in replicates.of_section.items() if chosen[replicate]]
 
-    by_replicate = [Profiles.of(sections_of(chosen)) for chosen in np.eye(len(replicates.condition), dtype=bool)]
+    by_replicate = [sections_of(chosen) for chosen in np.eye(len(replicates.condition), dtype=bool)]
     by_condition = {name: sections_of(replicates.condition == n) for n, name in enumerate(replicates.conditions)}
     profiles = {name: Profiles.of(own) for name, own in by_condition.items()}
     log_p = compare_profiles(by_replicate, replicates.condition, replicates.pairing)

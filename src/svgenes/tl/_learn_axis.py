@@ -130,7 +130,7 @@ def _patched(inputs: Inputs, genes: IntArray) -> tuple[IntArray, BoolArray, list
         drawing.append(~held_out(section.coords))
         whole.append(Patched.of(section, block, np.ones(section.n_spots, bool)))
         halves.append(Patched.of(section, block, drawing[-1]))
-    if not any(section.residuals.any() for section in halves):
+    if not any(np.abs(section.residuals).max() > 1e-9 for section in halves):
         raise ValueError("The genes do not vary, so they draw no axis.")
     return np.concatenate([piece.section.rows for piece in pieces]), np.concatenate(drawing), whole, halves, genes
 
