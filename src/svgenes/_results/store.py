@@ -48,7 +48,8 @@ def _load(stored: Any) -> None:
         if hasattr(type(value), "to_memory"):
             stored[name] = value.to_memory()
         elif hasattr(type(value), "compute"):
-            stored[name] = value.compute(scheduler="synchronous")
+            # As a list, since copying an array of Zarr's type of text crashes older numpy.
+            stored[name] = value.compute(scheduler="synchronous").tolist()
         elif isinstance(value, Mapping):
             _load(value)
 
