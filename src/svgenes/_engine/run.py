@@ -97,6 +97,8 @@ def _run_both(
 
 def _with_published(published: Columns, adjusted: Columns) -> Columns:
     columns = adjusted | {name: values for name, values in published.items() if name in adjusted}
+    was_emptied = np.isin(adjusted["status"], ["all zero", "constant"]) & (published["status"] == OK)
+    adjusted = adjusted | {"status": np.where(was_emptied, "too few counts", adjusted["status"])}
     if "group_effect" in adjusted:  # A fold change must point the way that its call does.
         columns |= {name: adjusted[name] for name in ("effect", "group_effect") if name in adjusted}
     for prefix in ("", "group_"):
