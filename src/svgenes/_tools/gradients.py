@@ -36,7 +36,7 @@ class AlongAxis(Method):
     )
 
     def block_size(self, section: Section) -> int:
-        return int(np.clip(2**21 // section.n_spots, 8, 256))
+        return int(np.clip(2**21 // section.n_spots, 12, 256))
 
     def survey(self, section: Section, genes: Genes) -> FloatArray:
         """The covariates, with those that stand in for depth where the values are not counts."""

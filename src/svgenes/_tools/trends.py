@@ -26,6 +26,7 @@ _INFLATION, _DEPENDENCE = 0.4, 2.0
 #: No measure of depth is quite free of pattern, and enough counts would make every flat gene significant by that.
 _DEPTH_ERROR = 0.04
 _N_REGIONS = 32
+_STRETCH = 1024
 #: A function of the axis goes to the covariates if they leave less than this share of its length.
 _LEAST_DISTINCT = 0.2
 #: Up to this ratio of length to width, a node counts as round.
@@ -243,29 +244,64 @@ def _add_up(
     spots: _PerSpot,
     sums: _Sums,
 ) -> None:
-    fitted, curves, surfaces = spots.fitted, spots.curves, spots.surfaces
+    # All the genes take one stretch of spots in turn, which keeps those spots' rows in the cache.
+    firsts = starts[:-1].astype(np.int64)
+    for end in range(_STRETCH, len(spots.scale) + _STRETCH, _STRETCH):
+        for gene in range(len(levels)):
+            first, last = firsts[gene], np.int64(starts[gene + 1])
+            firsts[gene] = last = first + np.searchsorted(rows[first:last], end)
+            totals = sums.coefficients[gene], sums.scores[gene], sums.spread[gene]
+            _add_products(rows[first:last], values[first:last], levels[gene], spots, *totals)
     for gene in range(len(levels)):
-        beta, scores, spread = sums.coefficients[gene], sums.scores[gene], sums.spread[gene]
-        on_leaves, squares, cells = sums.surfaces[gene], sums.squares[gene], sums.cells[gene]
-        for entry in range(starts[gene], starts[gene + 1]):
-            spot = rows[entry]
-            y = values[entry] / spots.scale[spot]
-            square = y * y - 2 * levels[gene] * spots.expected[spot] * values[entry]
-            for column in range(fitted.shape[1]):
-                beta[column] += y * fitted[spot, column]
-            for curve in range(N_CURVES):
-                height = np.float64(curves[spot, curve])
-                scores[curve] += y * height
-                spread[curve] += square * height * height
+        beta, entries = sums.coefficients[gene], slice(starts[gene], starts[gene + 1])
         for column in range(len(beta)):
             beta[column] -= levels[gene] * flat[column]
         beta[-1] = levels[gene]
-        for entry in range(starts[gene], starts[gene + 1]):
-            spot = rows[entry]
-            y, leaf, fit = values[entry] / spots.scale[spot], spots.leaf[spot], 0.0
-            for column in range(fitted.shape[1]):
-                fit += beta[column] * fitted[spot, column]
-            for term in range(surfaces.shape[1]):
-                on_leaves[leaf, term] += y * surfaces[spot, term]
-            squares[leaf] += y * (y - 2 * fit)
-            cells[spots.cell[spot]] += values[entry]
+        _add_locally(
+            rows[entries], values[entries], beta, spots, sums.surfaces[gene], sums.squares[gene], sums.cells[gene]
+        )
+
+
+@kernel
+def _add_products(
+    rows: IntArray,
+    values: FloatArray,
+    level: float,
+    spots: _PerSpot,
+    beta: FloatArray,
+    scores: FloatArray,
+    spread: FloatArray,
+) -> None:
+    scale, expected, fitted, curves = spots.scale, spots.expected, spots.fitted, spots.curves
+    for entry in range(len(rows)):
+        spot = rows[entry]
+        y = values[entry] / scale[spot]
+        square = y * y - 2 * level * expected[spot] * values[entry]
+        for column in range(len(beta)):
+            beta[column] += y * fitted[spot, column]
+        for curve in range(N_CURVES):
+            height = np.float64(curves[spot, curve])
+            scores[curve] += y * height
+            spread[curve] += square * height * height
+
+
+@kernel
+def _add_locally(
+    rows: IntArray,
+    values: FloatArray,
+    beta: FloatArray,
+    spots: _PerSpot,
+    on_leaves: FloatArray,
+    squares: FloatArray,
+    cells: FloatArray,
+) -> None:
+    scale, leaves, fitted, surfaces, cell = spots.scale, spots.leaf, spots.fitted, spots.surfaces, spots.cell
+    for entry in range(len(rows)):
+        spot = rows[entry]
+        y, leaf, fit = values[entry] / scale[spot], leaves[spot], 0.0
+        for column in range(len(beta)):
+            fit += beta[column] * fitted[spot, column]
+        for term in range(surfaces.shape[1]):
+            on_leaves[leaf, term] += y * surfaces[spot, term]
+        squares[leaf] += y * (y - 2 * fit)
+        cells[cell[spot]] += values[entry]
