@@ -65,7 +65,8 @@ def test_patterns_within_a_group(adata, argument):
     top = svg.get.top(adata, 4, group="b")
     assert patterns(adata, top) == [0, 1, 2, 3]
     assert set(top["group"]) == {"b"}
-    assert svg.get.top(adata, 6)["group"].value_counts().tolist() == [3, 3]
+    # Whichever type a shared pattern is credited to, no chance call takes a turn.
+    assert set(patterns(adata, svg.get.top(adata, 8))) == {0, 1, 2, 3}
 
 
 def test_features_are_listed_like_genes(adata):

@@ -26,6 +26,8 @@ from svgenes.get._results import results
 from svgenes.methods import Section
 
 _MOST_CANDIDATES = 1500
+#: A group's only call may be a false one, which should not displace another group's firm ones.
+_FIRM_PADJ = 0.01
 
 
 def top(
@@ -122,7 +124,8 @@ def _by_group(run: Run, positions: IntArray, groups: Sequence[str] | None) -> li
             return [(None, genes)]
         # A gene stands for the group in which it is strongest. The group with the best gene goes first.
         best_first = genes.dropna(subset="group").sort_values("rank")
-        return [(str(name), rows) for name, rows in best_first.groupby("group", observed=True, sort=False)]
+        by_group = best_first.groupby("group", observed=True, sort=False)
+        return [(str(name), rows) for name, rows in by_group] or [(None, genes)]
     if "groups" not in run.tables:
         raise ValueError("This run has no groups; they come from cell_type_key, domain_key or within.")
     tables = {str(name): rows for name, rows in run.tables["groups"].groupby("group", observed=True)}
@@ -135,12 +138,15 @@ def _by_group(run: Run, positions: IntArray, groups: Sequence[str] | None) -> li
 def _listable(rows: pd.DataFrame, group: str | None) -> pd.DataFrame:
     barred = rows[rows.columns.intersection(["control", "follows_tiles"])].eq(True).any(axis=1).to_numpy()
     rows = rows[~barred & (rows["position"] >= 0) & rows["rank"].notna()]
-    return rows[["position", "row", "rank", "significant"]].assign(group=group).sort_values("rank", ignore_index=True)
+    rows = rows[["position", "row", "rank", "significant"]].assign(group=group, is_weak=rows["padj"] > _FIRM_PADJ)
+    return rows.sort_values("rank", ignore_index=True)
 
 
 def _take_turns(lists: Sequence[pd.DataFrame], n_genes: int) -> pd.DataFrame:
-    """Each list's first gene, then each one's second, and so on, without naming a gene twice."""
+    """Each list's first gene, then each one's second, and so on, without naming a gene twice; weak calls come last."""
     together = pd.concat([rows.reset_index(drop=True) for rows in lists]).sort_index(kind="stable")
+    if len(lists) > 1:
+        together = together.sort_values("is_weak", kind="stable")
     return together.drop_duplicates("position", ignore_index=True)[:n_genes]
 
 
