@@ -60,8 +60,8 @@ def test_outer_modes_of_a_large_graph_are_those_of_the_dense_matrix():
     graph = undirected(knn_graph(np.random.default_rng(0).uniform(size=(600, 2)), 12))
     laplacian = (sparse.diags_array(graph.sum(axis=0)) - graph).tocsr()
     values, vectors = _outer_modes(laplacian, 20)
-    np.testing.assert_allclose(values, np.linalg.eigvalsh(laplacian.toarray())[np.r_[:20, -20:0]], atol=1e-6)
-    np.testing.assert_allclose(laplacian @ vectors, vectors * values, atol=1e-4)
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(laplacian.toarray())[np.r_[:20, -20:0]], atol=1e-3)
+    np.testing.assert_allclose(laplacian @ vectors, vectors * values, atol=1e-3)
 
 
 def test_knee_parts_the_steep_scores_from_the_flat_ones():

@@ -34,7 +34,7 @@ def methods() -> pd.DataFrame:
     ``adjusts_depth``
         Whether its published ``score`` allows for sequencing depth. Every method's p-values and calls do.
     ``depth_lingers``
-        Whether uneven depth still shows in its results, although it normalises.
+        Whether uneven depth still shows in its published ``score``, although it normalises.
     ``needs_counts``, ``needs``
         Whether it refuses normalised values, and the other input without which it cannot run.
     ``graph``, ``lattice``, ``covariates``, ``three_d``, ``permutations``, ``rotation_invariant``

@@ -290,9 +290,7 @@ def _consider_values(method: type[Method], facts: _Facts, advice: _Advice) -> No
         return
     if not has_counts:
         advice.cautions.append("depth is uneven and may linger in normalised values")
-    elif info.depth_lingers:
-        advice.cautions.append("takes part of the uneven depth for a pattern, though it normalises")
-    elif info.adjusts_depth:
+    elif info.adjusts_depth and not info.depth_lingers:
         advice.reasons.append("allows for the uneven depth")
     else:
         advice.cautions.append("its score follows the uneven depth, though its calls allow for it")

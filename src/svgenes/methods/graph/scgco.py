@@ -128,7 +128,8 @@ def _cut(state: _Graphs, values: FloatArray, moran: float) -> Cut:
 
 
 def _segmentation(state: _Graphs, gene: Block) -> list[Rows]:
-    values, node_of = state.section.normalised(gene), np.arange(gene.shape[0])
+    # The cut's costs are on the log scale, which the run that makes the calls may have left out.
+    values, node_of = state.section.with_depth(depth_source="reference").normalised(gene), np.arange(gene.shape[0])
     if state.to_nodes is not None:
         values, node_of = (state.to_nodes @ values).tocsc(), state.to_nodes.tocsc().indices
     at_nodes = dense_genes(values)[0]

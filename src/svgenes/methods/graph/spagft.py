@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, eigsh, splu
+from scipy.sparse.linalg import eigsh
 
 from svgenes._space.graphs import knn_graph, undirected
 from svgenes._stats.centred import Centred
@@ -90,7 +90,7 @@ class SpaGFT(Method):
         n_modes = int(np.clip(np.ceil(self.modes * np.sqrt(n)), 4, n // 2))
         frequencies, modes = _outer_modes(laplacian, n_modes)
         modes -= modes.mean(axis=0)
-        smooth = orthonormal_basis(modes[:, :n_modes][:, modes[:, :n_modes].std(axis=0) > 1e-6 / np.sqrt(n)])
+        smooth = orthonormal_basis(modes[:, :n_modes][:, modes[:, :n_modes].std(axis=0) > 1e-2 / np.sqrt(n)])
         test = ScoreTest.of(Spectrum.of([(np.ones(smooth.shape[1]), smooth)]))
         weights = np.exp(-frequencies)
         return _State(section, np.ascontiguousarray(modes), weights / weights.mean(), test)
@@ -125,14 +125,12 @@ def _outer_modes(laplacian: Graph, n_modes: int) -> tuple[FloatArray, FloatArray
         values, vectors = np.linalg.eigh(laplacian.toarray())
         ends = np.r_[:n_modes, n - n_modes : n]
         return values[ends], vectors[:, ends]
-    start, shift = np.random.default_rng(0).normal(size=n), -laplacian.diagonal().mean() / np.sqrt(n)
-    # The low eigenvalues are crowded, and those of the inverse are not.
-    shifted = (laplacian - shift * sparse.eye_array(n)).tocsc()
-    factor = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    inverse = LinearOperator((n, n), factor.solve, dtype=float)
-    low = eigsh(laplacian, n_modes, sigma=shift, OPinv=inverse, v0=start, tol=1e-6)
-    high = eigsh(laplacian, n_modes, which="LA", v0=start, tol=1e-6)
-    return np.r_[low[0], high[0]], np.c_[low[1], high[1]]
+    start, rough = np.random.default_rng(0).standard_normal(n, np.float32), laplacian.astype(np.float32)
+    # The solver's tolerance is relative, so it cannot settle on eigenvalues near zero; turned over, they are large.
+    ceiling = 2 * rough.diagonal().max()
+    smooth = ceiling * sparse.eye_array(n, dtype=np.float32, format="csr") - rough
+    low, high = (eigsh(matrix, n_modes, which="LA", v0=start, tol=1e-5) for matrix in (smooth, rough))
+    return np.r_[ceiling - low[0][::-1], high[0]].astype(float), np.c_[low[1][:, ::-1], high[1]].astype(float)
 
 
 def _peaks(coefficients: FloatArray) -> FloatArray:
