@@ -1,6 +1,6 @@
 """Celina."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -113,6 +113,10 @@ class Celina(RandomSurfaces):
     )
 
     def prepare(self, section: Section, survey: None) -> _State:
+        state = section.once("geometry", lambda: self._geometry(section))
+        return replace(state, model=replace(state.model, section=section))
+
+    def _geometry(self, section: Section) -> _State:
         coords = section.coords[:, np.ptp(section.coords, axis=0) > 0]
         points = (coords - coords.mean(axis=0)) / coords.std(axis=0, ddof=1)
         lengths = np.maximum(np.quantile(np.abs(points), [0.2, 0.4, 0.6, 0.8, 1]), 0.05)

@@ -90,6 +90,10 @@ class Scales:
     @classmethod
     def of(cls, section: Section, coords: FloatArray) -> "Scales":
         """Decompose the kernels on distinct positions that are in tile order."""
+        return section.once("scales", partial(cls._decomposed, section, coords))
+
+    @classmethod
+    def _decomposed(cls, section: Section, coords: FloatArray) -> "Scales":
         lengths = length_grid(coords)
         models, tests, sketches = zip(*section.map(partial(_scale, coords), lengths))
         ratio_null = LikelihoodRatioNull.of([test.null for test in tests], [test.level for test in tests], sketches)

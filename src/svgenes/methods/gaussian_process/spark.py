@@ -72,7 +72,8 @@ class Spark(Method):
     def prepare(self, section: Section, survey: None) -> _State:
         sites = sites_of(section)
         design, lengths = Design(design_of(section, sites)), length_grid(sites.coords)[2:7]
-        kernels = section.map(partial(_kernel, sites.coords), product((GAUSSIAN, COSINE), lengths))
+        shapes = product((GAUSSIAN, COSINE), lengths)
+        kernels = section.once("kernels", lambda: section.map(partial(_kernel, sites.coords), shapes))
         return _State(sites, sites.averaging @ section.depth, design, lengths, kernels)
 
     def score(self, state: _State, block: Block) -> Columns:

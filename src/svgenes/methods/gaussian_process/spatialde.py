@@ -83,8 +83,10 @@ class SpatialDE(Method):
         sites, stabiliser = survey
         scales, rivals = Scales.of(section, sites.coords), []
         if self.classify:
-            rivals = section.map(partial(_periodic_model, sites.coords), scales.lengths)
-            rivals.append(GaussianModel.of(linear_spectrum(sites.coords)))
+            periodic = section.once(
+                "periodic", lambda: section.map(partial(_periodic_model, sites.coords), scales.lengths)
+            )
+            rivals = [*periodic, GaussianModel.of(linear_spectrum(sites.coords))]
         return _State(sites, stabiliser, scales, rivals, Periodogram.of(sites.coords))
 
     def score(self, state: _State, block: Block) -> Columns:

@@ -64,8 +64,8 @@ class Autocorrelation(Method):
         """The results."""
 
     def prepare(self, section: Section, survey: None) -> Neighborhoods:
-        form = form_of(self.graph(section))
-        return Neighborhoods(section, form, form.null())
+        form = section.once("form", lambda: form_of(self.graph(section)))
+        return Neighborhoods(section, form, section.once("null", form.null))
 
     def score(self, state: Any, block: Block) -> Columns:
         values = self.values(state.section, block)

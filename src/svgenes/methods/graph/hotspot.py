@@ -84,8 +84,10 @@ class Hotspot(Method):
         model = self.model or ("danb" if section.is_counts else "none")
         if model in ("danb", "bernoulli") and not section.is_counts:
             raise UntestableSectionError(f"model={model!r} needs raw counts; name a layer that holds them")
-        form = form_of(self._published_graph(section) if section.graph is None else section.graph)
-        return _State(section, form, form.null(), model, _depth_bins(section.depth) if model == "bernoulli" else None)
+        graph = section.graph
+        form = section.once("form", lambda: form_of(self._published_graph(section) if graph is None else graph))
+        null = section.once("null", form.null)
+        return _State(section, form, null, model, _depth_bins(section.depth) if model == "bernoulli" else None)
 
     def _published_graph(self, section: Section) -> Graph:
         graph = knn_graph(section.coords, self.n_neighbors or 30, section.n_jobs)

@@ -1,6 +1,6 @@
 """The Q-test of quadsv."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -112,6 +112,9 @@ class QuadSV(Method):
         return int(np.clip(2**18 // section.n_spots, 8, 256))
 
     def prepare(self, section: Section, survey: None) -> _State:
+        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
+
+    def _geometry(self, section: Section) -> _State:
         graph = section.graph
         if graph is None:
             nearest = knn_graph(section.coords, self.n_neighbors or 4, section.n_jobs)

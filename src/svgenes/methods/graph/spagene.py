@@ -1,7 +1,7 @@
 """SpaGene."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -96,6 +96,9 @@ class SpaGene(Method):
         return None if self.degree_weights is None else 9999
 
     def prepare(self, section: Section, survey: None) -> _Tests:
+        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
+
+    def _geometry(self, section: Section) -> _Tests:
         return _Tests(section, [self._test(size, graph, section.seed) for size, graph in self._sizes(section)])
 
     def _sizes(self, section: Section) -> Iterator[tuple[int, Graph]]:

@@ -1,6 +1,6 @@
 """SpaGFT."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -81,6 +81,9 @@ class SpaGFT(Method):
         self.require_number("knee")
 
     def prepare(self, section: Section, survey: None) -> _State:
+        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
+
+    def _geometry(self, section: Section) -> _State:
         n, graph = section.n_spots, section.graph
         if graph is None:
             k = self.n_neighbors or (4 if n <= _SMALL_SECTION else int(np.ceil(np.sqrt(n) / 2)))

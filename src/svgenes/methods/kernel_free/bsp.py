@@ -1,6 +1,6 @@
 """BSP (big-small patch) and scBSP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from math import gamma
 from typing import ClassVar, Literal
@@ -102,6 +102,9 @@ class BSP(Method):
         return _Scales(Centred.of(block).squares.max(), maxima)
 
     def prepare(self, section: Section, survey: _Scales) -> _Patches:
+        return replace(section.once("patches", lambda: self._geometry(section, survey)), section=section, scales=survey)
+
+    def _geometry(self, section: Section, survey: _Scales) -> _Patches:
         unit = self._unit(section.coords)
         small, big = section.map(
             partial(self._patches, section.coords), unit * np.array([self.small_radius, self.big_radius])

@@ -1,6 +1,6 @@
 """singleCellHaystack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -79,6 +79,9 @@ class Haystack(Method):
             raise ValueError("threshold does not apply to variant='continuous'.")
 
     def prepare(self, section: Section, survey: None) -> _Null:
+        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
+
+    def _geometry(self, section: Section) -> _Null:
         n = section.n_spots
         densities = GridDensities(section.coords) if self.variant == "binary" else CentreDensities(section)
         sizes = np.unique(np.round(np.geomspace(1, n // 2, 2 * n.bit_length() - 2)).astype(int))
