@@ -54,14 +54,16 @@ def rounds(part: str, category: str) -> Iterator[dict]:
 
 
 def default_behind(scores: pd.DataFrame) -> pd.DataFrame:
-    """Where the best method beats the default by over two standard errors, or calls more at no higher an FDR."""
+    """Where the best method beats the default by over two standard errors."""
     rows = []
     for (category, dataset), tissue in scores.groupby(["category", "dataset"], sort=False):
         inflated = tissue.query("metric == 'FDR' and value > 0.1")["method"]
+        called = tissue.query("metric == 'true genes called'").set_index("method")["value"]
+        bold = called.index[called >= 0.75 * called.get(DEFAULT, 0)]
         for metric, part in tissue.groupby("metric", sort=False):
             # Calling nothing gives an FDR of zero, and calling everything finds every gene.
             if metric == "FDR":
-                part = part[(part["method"] == DEFAULT) | (DEFAULT in set(inflated))]
+                part = part[part["method"].isin(bold) & (DEFAULT in set(inflated))]
             elif metric == "true genes called":
                 part = part[(part["method"] == DEFAULT) | ~part["method"].isin(inflated)]
             part = part.set_index("method").sort_values("value", ascending=not part["higher_is_better"].iloc[0])

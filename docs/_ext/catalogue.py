@@ -20,7 +20,7 @@ class MethodTable(SphinxDirective):
                 takes = [label for column, label in SUPPORTS.items() if method[column]]
                 takes += ["normalised values"] * (not method["needs_counts"])
                 pvalues = "yes" if method["pvalues"] else "with `n_perms`" if method["permutations"] else "no"
-                depth = "partly" if method["depth_lingers"] else "yes" if method["adjusts_depth"] else "on request"
+                depth = "partly" if method["depth_lingers"] else "yes" if method["adjusts_depth"] else "no"
                 cells = [f"[`{key}`]({key}.md)", method["family"], method["test"], pvalues, depth, ", ".join(takes)]
                 lines.append(f"| {' | '.join(cells)} |")
         return self.parse_text_to_nodes("\n".join(lines))

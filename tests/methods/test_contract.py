@@ -51,7 +51,9 @@ def test_table_has_the_standard_columns(method):
     assert list(table.columns[:8]) == ["score", "rank", "pval", "padj", "log10_pval", "effect", "significant", "status"]
     assert (table["status"] == "ok").all()
     assert np.isfinite(table["score"]).all()
-    assert table.sort_values("rank")["score"].is_monotonic_decreasing
+    ranked = table.sort_values("rank")
+    assert ranked["significant"].is_monotonic_decreasing
+    assert ranked.groupby("significant")["score"].is_monotonic_decreasing.all()
     assert table["significant"].dtype == bool
     assert table["effect"].notna().all() if info.effect else table["effect"].isna().all()
     if info.pvalues or info.default_perms:

@@ -16,7 +16,8 @@ KEYS = ["spagcn", "despace", "belayer"]
 
 def beside_reference(toy, key, **options):
     theirs = toy_reference(key).set_index("group", append=True)
-    ours = run(toy, key, by="group", domain_key="domain", **options).astype({"gene": str, "group": str})
+    ours = run(toy, key, by="group", domain_key="domain", size_factors="published", **options)
+    ours = ours.astype({"gene": str, "group": str})
     return ours.set_index(["gene", "group"]).loc[theirs.index], theirs
 
 

@@ -55,10 +55,10 @@ def test_graph_variants_match_on_real_data(key, options, variant, name, their_na
 
 
 def test_sinfonia_selects_the_authors_genes(toy):
-    ours, theirs = run(toy, "sinfonia"), toy_reference("sinfonia")
+    ours, theirs = run(toy, "sinfonia", size_factors="published"), toy_reference("sinfonia")
     assert_allclose(np.c_[ours["I"], 1 - ours["C"]], theirs[["moranI", "gearyC"]], atol=1e-5)
     assert_array_equal(ours["significant"], theirs["spatially_variable"])
-    by_geary = run(toy, "sinfonia", mode="geary", n_leading=7)
+    by_geary = run(toy, "sinfonia", mode="geary", n_leading=7, size_factors="published")
     assert set(by_geary.index[by_geary["significant"]]) == set(theirs["gearyC"].nlargest(7).index)
 
 
@@ -85,7 +85,7 @@ def test_binspect_by_rank_finds_a_change_that_two_means_hides(tissue):
 
 
 def test_rayleigh_pvalue_is_close_to_the_published_permutations(toy):
-    assert_allclose(run(toy, "rayleigh")["pval"], toy_reference("rayleigh")["p0"], atol=0.05)
+    assert_allclose(run(toy, "rayleigh", size_factors="published")["pval"], toy_reference("rayleigh")["p0"], atol=0.05)
 
 
 @pytest.mark.parametrize("orientation", ["position", "rows"])
@@ -145,7 +145,7 @@ def test_variants_have_valid_pvalues(key, options):
 
 def test_hrg_knee_is_the_authors(toy):
     # KneeArrower 1.0.0, findCutoff(1:80, sorted scores, "curvature"), gives 70.33.
-    table = run(toy, "hrg", selection="knee")
+    table = run(toy, "hrg", selection="knee", size_factors="published")
     assert_array_equal(table["significant"], table["rank"] <= 70)
 
 
@@ -228,11 +228,11 @@ def test_a_gene_in_proportion_to_depth_is_not_tested(tissue, key):
 
 
 def test_rayleigh_skips_a_gene_of_isolated_spots(tissue):
-    tissue.obsm["spatial"][:2] = [[500, 0], [0, 500]]
+    tissue.obsm["spatial"][:2] = [[122, 40], [50, 102]]
     counts = tissue.X.toarray()
     counts[:, 0] = np.arange(tissue.n_obs) < 2
     tissue.X = counts
-    assert run(tissue, "rayleigh")["status"].iloc[0] == "varies in isolated spots only"
+    assert run(tissue, "rayleigh", size_factors="published")["status"].iloc[0] == "varies in isolated spots only"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,11 @@ from tissues import run, toy_reference
 
 
 def test_matches_the_authors_divergences(toy):
-    theirs, median, fixed = toy_reference("haystack"), run(toy, "haystack"), run(toy, "haystack", threshold=1)
+    theirs, median, fixed = (
+        toy_reference("haystack"),
+        run(toy, "haystack"),
+        run(toy, "haystack", threshold=1, size_factors="published"),
+    )
     np.testing.assert_allclose(median["effect"], theirs["median_D_KL"], rtol=1e-7)
     assert np.abs(median["score"] + theirs["median_log.p.vals"]).median() < 0.2
     tested = fixed["status"] == "ok"
@@ -33,7 +37,7 @@ def test_continuous_form_is_valid_and_refuses_negative_values():
 def test_a_gene_at_its_maximum_in_most_spots_is_tested(tissue):
     tissue.X = tissue.X.toarray() + 0.5
     tissue.X[:, 0] = tissue.obsm["spatial"][:, 0] > 30
-    assert run(tissue, "haystack")["significant"].iloc[0]
+    assert run(tissue, "haystack", size_factors=None)["significant"].iloc[0]
 
 
 def test_null_is_right_where_the_pseudocount_outweighs_the_noise():

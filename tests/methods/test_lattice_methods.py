@@ -133,7 +133,9 @@ def test_heartsvg_caps_a_small_panel_when_asked(tissue):
     counts = tissue.X.toarray().astype(float)
     floor, cap, largest = np.quantile(counts, [0.25, 0.8, 1], axis=1, keepdims=True)
     tissue.X = np.where(counts < floor, 0, np.minimum(counts, cap)) / largest
-    np.testing.assert_allclose(ours["score"], run(tissue, "heartsvg", n_perms=19)["score"], rtol=1e-6)
+    np.testing.assert_allclose(
+        ours["score"], run(tissue, "heartsvg", size_factors=None, n_perms=19)["score"], rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("scale", "size_factors"), [(0.37, "auto"), (1, "total"), (1, None)])

@@ -32,7 +32,8 @@ def test_poisson_tail_does_not_underflow(count, mean):
 def test_repeated_cells_add_no_evidence(tissue):
     doubled = ad.concat([tissue, tissue], index_unique="-")
     np.testing.assert_allclose(
-        run(doubled, "scgco", library_key=False)["log10_pval"], run(tissue, "scgco")["log10_pval"]
+        run(doubled, "scgco", library_key=False, size_factors="total")["log10_pval"],
+        run(tissue, "scgco", size_factors="total")["log10_pval"],
     )
 
 

@@ -37,7 +37,7 @@ def pictured(tissue):
 
 
 def test_matches_limma(toy):
-    ours, theirs = run(toy, "spade", features_key="features"), toy_reference("spade")
+    ours, theirs = run(toy, "spade", features_key="features", size_factors="published"), toy_reference("spade")
     np.testing.assert_allclose(ours["score"], theirs["F"], rtol=1e-7)
     np.testing.assert_allclose(ours["pval_published"], theirs["F_P.Value"], rtol=1e-6)
     assert (ours["pval"] >= ours["pval_published"] * (1 - 1e-12)).all()

@@ -20,9 +20,8 @@ def test_averages_over_the_choice_of_tied_spots(tissue):
     rng, n = np.random.default_rng(0), tissue.n_obs
     gene = 1.5 * (tissue.obsm["spatial"][:, 0] < 20) * (rng.random(n) < 0.5)
     random_choices = gene[:, None] + rng.random((n, 2000))
-    scores = run(ad.AnnData(np.c_[gene, random_choices], obsm={"spatial": tissue.obsm["spatial"]}), "spagene")[
-        "score"
-    ].to_numpy()
+    adata = ad.AnnData(np.c_[gene, random_choices], obsm={"spatial": tissue.obsm["spatial"]})
+    scores = run(adata, "spagene", size_factors=None)["score"].to_numpy()
     assert scores[0] == pytest.approx(scores[1:].mean(), abs=3 * scores[1:].std() / np.sqrt(2000))
 
 

@@ -71,7 +71,7 @@ class DESpace(Method):
     def survey(self, section: Section, genes: Genes) -> FloatArray:
         domains_of(section)
         # Where the totals mislead, TMM gives the published score and the reference depth the calls.
-        if not self.tmm or section.depth_source == "reference":
+        if not self.tmm or section.depth_source in {"reference", "adjusted"}:
             return section.depth
         if section.depth_source != "auto":
             raise UntestableSectionError(

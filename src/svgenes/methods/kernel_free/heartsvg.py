@@ -94,7 +94,8 @@ class HeartSVG(Method):
 
     def survey(self, section: Section, genes: Genes) -> _SpotScales | None:
         if (ranks := ranks_within_spots(section, genes, any_panel=self.cap_quantile is not None)) is None:
-            if self.cap_quantile is not None:
+            # The run that makes the calls has a depth of its own, and the cap belongs to the published one.
+            if self.cap_quantile is not None and section.depth_source not in {"reference", "adjusted"}:
                 raise ValueError(
                     "cap_quantile does not apply: HEARTSVG scales and caps within spots only if the values are counts "
                     'and size_factors is "auto".'
