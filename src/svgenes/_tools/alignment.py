@@ -54,8 +54,8 @@ class Baseline:
 def baselines(sections: Sequence[Neighborhoods], n_steps: float) -> list[Baseline]:
     """One for each section, such that like regions look alike in rates that are pooled ``n_steps`` times."""
     is_counts = sections[0].section.is_counts
-    totals = [(each.values.sum(axis=0), each.depth.sum()) for each in sections]
-    common = Baseline(is_counts, (sum(sums for sums, _ in totals) / sum(depth for _, depth in totals)).astype("f4"))
+    sums = np.sum([each.values.sum(axis=0) for each in sections], axis=0)
+    common = Baseline(is_counts, (sums / sum(each.depth.sum() for each in sections)).astype(np.float32))
     if len(sections) == 1:
         return [common]
     nodes = [thinned(np.arange(len(each)), _N_PLACES) for each in sections]

@@ -72,7 +72,9 @@ class Ensemble:
         labels = _agreed_labels(np.vstack(shares), self.n_fits, n_domains)
         members = np.eye(n_domains, dtype=np.float32)[labels]
         members /= members.sum(axis=0)
-        votes = sum(mixture.shares(view).T @ (part @ members) for (view, mixture), part in zip(fits, shares))
+        votes = np.zeros((len(views[0]), n_domains), np.float32)
+        for (view, mixture), part in zip(fits, shares):
+            votes += mixture.shares(view).T @ (part @ members)
         # A domain that wins nowhere keeps the nodes that founded it, so that there are as many as were asked for.
         while len(lost := np.setdiff1d(np.arange(n_domains), np.argmax(votes, axis=1))):
             founders = voters[labels == lost[0]]

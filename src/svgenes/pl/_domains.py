@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from typing import cast
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, Normalize, to_hex, to_rgba
 from matplotlib.lines import Line2D
@@ -94,10 +96,10 @@ def domains(
     cmap, norm = ListedColormap(colours).with_extremes(bad=GREY), Normalize(-0.5, len(colours) - 0.5)
     values = np.where(labels.codes < 0, np.nan, labels.codes)
     for panel, tissue in zip(axes, tissues):
+        # Under borders the image keeps its colours, as no labels cover it.
+        drawn = tissue.draw(panel, values, cmap, norm, are_labels=not borders or tissue.image is None)
         if borders:
-            _draw_borders(panel, tissue, labels.codes, cmap, norm)
-        else:
-            tissue.draw(panel, values, cmap, norm, are_labels=True)
+            _show_borders(panel, tissue, cast(Artist, drawn), labels.codes, colours)
         set_title(panel, labels.key if len(tissues) == 1 else str(tissue.name))
     if n_columns:
         handles = [Line2D([], [], marker="o", linestyle="none", color=colour) for colour in colours]
@@ -105,15 +107,13 @@ def domains(
     return finish(axes, ax, show)
 
 
-def _draw_borders(ax: Axes, tissue: Tissue, codes: IntArray, cmap: ListedColormap, norm: Normalize) -> None:
-    values = np.where(codes < 0, np.nan, codes)
-    spots = tissue.draw(ax, values, cmap, norm, are_labels=tissue.image is None)
-    spots.set_alpha(0.0 if tissue.image else 0.25)
-    for picture in ax.images[:1] if tissue.image else ():
-        picture.set_alpha(1)
-    for code in np.unique(codes[tissue.rows]):
-        if code >= 0:
-            tissue.outline(ax, codes == code, to_hex(cmap(code)))
+def _show_borders(ax: Axes, tissue: Tissue, spots: Artist, codes: IntArray, colours: Sequence[ColorType]) -> None:
+    """Outline the domains, and let the image show in place of the spots."""
+    spots.set_alpha(0.25 if tissue.image is None else 0)
+    if tissue.image is not None:
+        ax.images[0].set_alpha(1)
+    for code in np.setdiff1d(codes[tissue.rows], [-1]):
+        tissue.outline(ax, codes == code, to_hex(colours[code]))
 
 
 def _colours(names: Sequence[str], palette: Palette) -> list[ColorType]:

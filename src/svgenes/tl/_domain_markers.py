@@ -112,7 +112,7 @@ class DomainMarkers(Tool):
         drawing = replace(drawing, codes=codes, confidence=None)
 
         names = tuple(drawing.labels.categories)
-        known = {"selection": self.request.selection, "domains": Labels(codes, names), "groups": names}
+        known: dict[str, Any] = {"selection": self.request.selection, "domains": Labels(codes, names), "groups": names}
         held = call.on(replace(spots, used=testing & (codes >= 0), **known))
         # These labels never saw the held-out counts, so there is no need to hold out half of them again.
         inputs = read_quietly(held, replace(self.request.needs, tests_domains=False))

@@ -131,7 +131,9 @@ class Transfer(Tool):
             codes[rows[is_new]] = names.index(UNASSIGNED)
             report(f"svgenes: {is_new.mean():.0%} of the spots are like nothing in the reference, and unassigned.")
 
-        name, table = call.key_added or f"{labels.key}_transferred", source.spots.table
+        # Polygons in a file or an object have no name that could serve for a column.
+        is_named = isinstance(self.label_key, str) and self.label_key.isidentifier()
+        name, table = call.key_added or f"{self.label_key if is_named else labels.key}_transferred", source.spots.table
         colours = read_colours(table, labels.key) if labels.key in table.obs.columns else {}
         return Result(
             params={"label_key": labels.key, "n_genes": len(genes), "n_unassigned": int(is_new.sum())},
