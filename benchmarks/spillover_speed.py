@@ -14,8 +14,9 @@ tissue = partial(svg.datasets.simulate, category="cell_type", layout="scattered"
 def measure(n_cells: int, n_types: int) -> dict[str, object]:
     adata = tissue(n_cells, 300, n_cell_types=n_types, n_domains=20, spatial_fraction=0.6)
     overall = seconds(partial(svg.tl.detect, adata))
-    tracemalloc.start()
     by_type = seconds(partial(svg.tl.detect, adata, cell_type_key="cell_type"))
+    tracemalloc.start()
+    svg.tl.detect(adata, cell_type_key="cell_type")
     peak = tracemalloc.get_traced_memory()[1] / 2**30
     tracemalloc.stop()
     sizes = {"cells": f"{n_cells:,}", "genes": 300, "types": n_types}
