@@ -51,6 +51,10 @@ def test_many_weak_genes_that_share_a_pattern_do_not_become_the_reference(rng):
     assert_right(counted(coords, means, rng), 240, power=0.5)
 
 
+def test_flat_genes_are_found_when_most_genes_have_patterns_of_their_own(rng):
+    assert_right(counted(*with_patterns(*flat_means(rng), rng, n_spatial=150), rng), 150)
+
+
 def with_one_programme(rng):
     coords, means = flat_means(rng, n_genes=600)
     means[:, :60] *= np.exp(0.5 * field(coords, 0.15, rng))[:, None]

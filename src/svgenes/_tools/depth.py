@@ -13,6 +13,7 @@ _ABUNDANT_GENES = 2000
 _GROSS_DISAGREEMENT = 0.2
 _FEWEST_COUNTS = 5
 _ROUNDS = 3
+_APART = 4
 _POWER_STEPS = 8
 _FLAT_LOADING = 0.015
 _LEAST_FLAT_SHARE = 0.4
@@ -60,7 +61,9 @@ def _steadiest(
         noise = 1 / totals + weights**2 @ (1 / totals)
         # The variance of a gene's relative level between patches, less that of counting, and its standard error.
         variance, error = squares @ (share.sum() / share) - 1 - df * noise, np.sqrt(2 * df) * noise
-        steady = allowed & (variance - 2 * error <= max(np.sort(variance[allowed])[last], 0))
+        ranked = np.sort(variance[allowed])
+        # Where more than half of the genes are spatial, the flat ones still stand apart from them.
+        steady = allowed & (variance - 2 * error <= max(min(ranked[last], _APART * ranked[len(ranked) // 5]), 0))
     # A variance below zero is luck, and choosing genes by it would choose their noise.
     return steady, np.maximum(variance, 0) + error, float(np.average(variance[steady], weights=votes[steady] ** 2))
 
