@@ -61,8 +61,8 @@ def first_look(data: Data, given: Mapping[str, Any]) -> list[str]:
         step("domain", "Domains", tl.detect, "domain_key")
     else:
         # The page shows the labels of a stored run from their column, which must therefore stay.
-        name = "drawn_domain" if "spatial_domain" in table.obs.columns else None
-        step("domain", "Domains", partial(tl.domain_markers, n_domains="auto", key_added=name), "n_domains")
+        column = "drawn_domain" if "spatial_domain" in table.obs.columns else None
+        step("domain", "Domains", partial(tl.domain_markers, n_domains="auto", key_added=column), "n_domains")
     column_step("cell_type", "Cell types", tl.detect, "cell_type_key")
     if "along" in given:
         step("gradient", "Gradients", tl.gradients, "along")

@@ -13,14 +13,14 @@ from matplotlib import pyplot as plt
 from PIL import Image
 
 from svgenes._call.reading import features_of
-from svgenes._read.annotations import read_labels, read_proportions
+from svgenes._read.annotations import read_labels
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data, Selection
 from svgenes._results.run import Run
 from svgenes._results.store import read_runs
 from svgenes._runtime.messages import report
-from svgenes._types import BoolArray
 from svgenes.get._top import shortlist
+from svgenes.pl._genes import _spots_by_group
 from svgenes.pl._maps import layout_like
 from svgenes.pl._page import wording
 from svgenes.pl._page.canvas import as_address
@@ -39,8 +39,6 @@ _NOT_SHOWN = (
     "profiles",
     "evidence",
 )
-#: As in ``pl.genes``, a spot is drawn for a cell type that makes up at least this much of it.
-_LEAST_SHARE = 0.25
 
 
 @dataclass
@@ -188,7 +186,7 @@ class Chapters:
             chosen = shortlist(self.data, run, n_maps, table_key=self.table_key)
             view, self.listed[key] = self.view(key), list(chosen["position"])
             names = [str(view.inputs.genes[position]) for position in chosen["position"]]
-            spots_of = self._spots_by_group(run)
+            spots_of = _spots_by_group(self.table, run)
             for name, position, group in zip(names, chosen["position"], chosen["group"]):
                 caption = "" if pd.isna(group) else f"in {'domain ' * str(group).isdigit()}{group}"
                 if not caption and name in genes.index and genes.index.is_unique:
@@ -209,14 +207,6 @@ class Chapters:
             from svgenes.pl._profile import profile
 
             self._figure(chapter, partial(profile, n_genes=4), key, "Expression along the axis, with its uncertainty.")
-
-    def _spots_by_group(self, run: Run) -> dict[Any, BoolArray]:
-        """The spots among which each group's genes were tested, where that was not all of them."""
-        name = run.info.groups_from
-        if run.info.question.key == "domain" or not (name in self.table.obs.columns or name in self.table.obsm):
-            return {}
-        proportions, groups = read_proportions(self.table, str(name))
-        return dict(zip(groups, (proportions >= _LEAST_SHARE).T))
 
     def _control(self, key: str) -> Chapter:
         from svgenes.pl._qq import qq
