@@ -7,7 +7,7 @@ from matplotlib import pyplot as plt
 
 import svgenes as svg
 
-MODULES = ("tl", "pl", "get", "datasets", "benchmark")
+MODULES = ("tl", "pl", "get", "datasets", "benchmark", "io")
 
 
 @pytest.mark.parametrize(("module", "name"), [(each, name) for each in MODULES for name in getattr(svg, each).__all__])
