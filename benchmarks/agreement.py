@@ -1,6 +1,6 @@
 """How closely each method, with its default options, orders genes as its authors' program does.
 
-The programs' results are read from the folder `reference` beside SVGENES_DATA, or for the newest methods from the tests.
+The programs' results come from the folder `reference` beside SVGENES_DATA, or for the newest methods from the tests.
 """
 
 import tomllib

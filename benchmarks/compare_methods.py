@@ -66,8 +66,8 @@ def default_behind(scores: pd.DataFrame) -> pd.DataFrame:
                 part = part[part["method"].isin(bold) & (DEFAULT in set(inflated))]
             elif metric == "true genes called":
                 part = part[(part["method"] == DEFAULT) | ~part["method"].isin(inflated)]
-            part = part.set_index("method").sort_values("value", ascending=not part["higher_is_better"].iloc[0])
-            if DEFAULT in part.index:
+            if DEFAULT in set(part["method"]):
+                part = part.set_index("method").sort_values("value", ascending=not part["higher_is_better"].iloc[0])
                 best, default = part.iloc[0], part.loc[DEFAULT]
                 if abs(best["value"] - default["value"]) > 2 * np.hypot(best["error"], default["error"]):
                     rows.append((category, dataset, metric, default["value"], best.name, best["value"]))
@@ -127,8 +127,10 @@ def main() -> None:
         print(table.round(3).to_string(), default_behind(scores).round(3).to_string(index=False), sep="\n\n")
         return
     scores.to_csv(RESULTS / f"{name}.csv", index=False, float_format="%.4g")
-    report(f"{name}_behind", default_behind(scores))
-    if args.part == "technologies":
+    if args.part == "real":
+        print(default_behind(scores).round(3).to_string(index=False))
+    else:
+        report(f"{name}_behind", default_behind(scores))
         save_advice(scores)
         for category, part in scores.groupby("category"):
             figure(part).savefig(RESULTS / f"compare_{category.split()[0].replace('-', '_')}.png", dpi=110)

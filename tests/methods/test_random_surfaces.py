@@ -29,7 +29,7 @@ def test_celina_gives_the_originals_pvalues(toy, reference, key):
 
 def test_stance_gives_the_originals_bandwidth_and_both_stages(toy):
     assert_like_original(toy, "stance", "stance_types", "proportions", typical=0.02)
-    svg.tl.detect(toy, "stance", cell_type_key="proportions")
+    svg.tl.detect(toy, "stance", cell_type_key="proportions", size_factors="published")
     theirs = -np.log10(toy_reference("stance")["p_value"])
     np.testing.assert_allclose(svg.get.results(toy)["score"][theirs.index], theirs, rtol=0.02, atol=0.02)
     assert toy.uns["svg"]["stance"]["sections"]["bandwidth"][0] == pytest.approx(0.1314424, rel=0.01)

@@ -111,7 +111,8 @@ def recommend(
     Returns
     -------
     A row for each method and category, indexed by key; within a category, the first are those that ranked the planted
-    genes as well as the best method did, by fewest cautions, and the others follow by that measure. The columns are
+    genes as well as the best method did: the default, then those with the fewest cautions. The others follow
+    by that measure. The columns are
     ``category``, ``suitable``, ``reason``, ``caution``, ``arguments`` (a dict to pass to :func:`svgenes.tl.detect`) and
     the measured ``average_precision``, ``true_genes_called`` and ``fdr``. ``attrs["data"]`` holds the facts that were
     read.
@@ -139,8 +140,8 @@ def recommend(
             standing = (
                 len(advice.obstacles),
                 shortfall,
-                len(advice.cautions),
                 -n_questions[info.key],
+                len(advice.cautions),
                 -own["precision"],
             )
             row = {

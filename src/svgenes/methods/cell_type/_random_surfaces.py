@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -106,11 +107,15 @@ class Mixture:
         weighted = residuals * self.weights[type_]
         return [weighted @ factor for factor in self.factors]
 
-    def shuffling_test(
-        self, type_: int, residuals: FloatArray, genes: Centred, projections: Sequence[FloatArray]
-    ) -> tuple[FloatArray, FloatArray]:
-        """Genes x kernels: the log p-values, and the standard deviation of the process over the type's cells."""
-        squares = residuals * residuals
+    def shuffling_tests(self, residuals: FloatArray, trends: FloatArray) -> list[tuple[FloatArray, FloatArray]]:
+        """By type, genes x kernels: the log p-values, and the process's standard deviation over the type's cells."""
+        residuals = residuals - (residuals @ trends) @ trends.T
+        genes = Centred.of_rows(residuals)
+        return [self._shuffling_test(type_, residuals, genes) for type_ in range(len(self.types))]
+
+    def _shuffling_test(self, type_: int, residuals: FloatArray, genes: Centred) -> tuple[FloatArray, FloatArray]:
+        stop_if_interrupted()
+        squares, projections = residuals * residuals, self.projections(type_, residuals)
         log_p, deviation = [], []
         for kernel, projection in zip(self.kernels[type_], projections):
             test, values = kernel.test, kernel.test.eigenvalues
@@ -131,6 +136,17 @@ class Model:
     mixtures: list[Mixture]
     #: Per cell type, ``"ok"`` or why it is not tested.
     status: Array
+
+    @cached_property
+    def depth_trends(self) -> list[FloatArray]:
+        """By mixture, orthonormal columns for each type's curve over log depth. A logarithm leaves such a trend."""
+        trends = []
+        for mixture in self.mixtures:
+            depth = np.log(self.section.depth[mixture.spots])[:, None]
+            depth = (depth - depth.mean()) * (np.ptp(depth) > 1e-9)
+            terms = np.c_[mixture.weights.T * depth, mixture.weights.T * depth**2]
+            trends.append(orthonormal_basis(terms - mixture.constants @ (mixture.constants.T @ terms)))
+        return trends
 
 
 @dataclass(frozen=True, kw_only=True)

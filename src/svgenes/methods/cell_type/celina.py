@@ -9,7 +9,6 @@ import numpy as np
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.splines import patches, thin_plate_basis
 from svgenes._stats.blocks import dense_genes
-from svgenes._stats.centred import Centred
 from svgenes._stats.design import Design, orthonormal_basis, solve
 from svgenes._stats.multiple import cauchy
 from svgenes._stats.search import RatioGrid, value_at
@@ -135,18 +134,21 @@ class Celina(RandomSurfaces):
         # The published model lets a label's cells be noisier than the other cells, but not quieter.
         pooled = np.average(variances, axis=0, weights=[mixture.df for mixture in mixtures])
         excess = np.maximum(pooled / variances, 1)
-        return [_test_types(*each) for each in zip(mixtures, state.noise, residuals, excess)], {}
+        return [
+            _test_types(*each) for each in zip(mixtures, state.model.depth_trends, state.noise, residuals, excess)
+        ], {}
 
 
-def _test_types(mixture: Mixture, noise: list[_Noise], residuals: FloatArray, excess: FloatArray) -> Columns:
-    genes, found = Centred.of_rows(residuals), []
-    for type_, own in enumerate(noise):
+def _test_types(
+    mixture: Mixture, trends: FloatArray, noise: list[_Noise], residuals: FloatArray, excess: FloatArray
+) -> Columns:
+    found = []
+    for type_, (own, (log_p, deviation)) in enumerate(zip(noise, mixture.shuffling_tests(residuals, trends))):
         stop_if_interrupted()
         weighted, variance, index = own.fit(residuals)
         statistic = np.array([np.vecdot(each, each) for each in mixture.projections(type_, weighted)])
         traces = np.exp(value_at(own.log_traces[:, :, None], index[None, None]))
         published = cauchy(log_matched_tail(statistic / (variance * excess), *traces).T)
-        log_p, deviation = mixture.shuffling_test(type_, residuals, genes, mixture.projections(type_, residuals))
         found.append((published, cauchy(log_p), deviation[np.arange(len(log_p)), log_p.argmin(axis=1)]))
     published, log_p, effect = np.transpose(found, (1, 2, 0))
     return {"score": -published / np.log(10), "log_pval": log_p, "effect": effect, "pval_published": np.exp(published)}

@@ -9,7 +9,6 @@ import numpy as np
 
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import dense_genes
-from svgenes._stats.centred import Centred
 from svgenes._stats.tails import log_skewed_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Genes, Info, Section, register
@@ -116,7 +115,9 @@ class Stance(RandomSurfaces):
             spots = slice(None) if weight.all() else np.flatnonzero(weight)
             statistic += np.square((values[:, spots] * weight[spots]) @ state.factor[spots]).sum(axis=1)
         overall = log_matched_tail(statistic / np.mean(values**2, axis=1), *state.traces)
-        tests = [_test_types(*each, values) for each in zip(state.model.mixtures, state.components)]
+        tests = [
+            _test_types(*each, values) for each in zip(state.model.mixtures, state.model.depth_trends, state.components)
+        ]
         return tests, {"score": -overall / np.log(10), "pval_published": np.exp(overall)}
 
     def describe(self, state: _State) -> dict[str, str | float | Array]:
@@ -153,21 +154,22 @@ def _components(mixture: Mixture) -> Components:
     return Components(columns.T @ columns, np.repeat(np.arange(n_types), [p.shape[1] for p in parts]), mixture.df)
 
 
-def _test_types(mixture: Mixture, components: Components, values: FloatArray) -> Columns:
+def _test_types(mixture: Mixture, trends: FloatArray, components: Components, values: FloatArray) -> Columns:
     residuals = mixture.residuals(values)
-    genes, sizes = Centred.of_rows(residuals), np.bincount(components.owner)
+    totals, sizes = np.vecdot(residuals, residuals), np.bincount(components.owner)
     alone, leading = [], []
-    for type_, [kernel] in enumerate(mixture.kernels):
+    for type_, ([kernel], (log_p, effect)) in enumerate(
+        zip(mixture.kernels, mixture.shuffling_tests(residuals, trends))
+    ):
         [projection], spectrum = mixture.projections(type_, residuals), kernel.test.eigenvalues
-        statistic = np.vecdot(projection, projection) * mixture.df / genes.squares
-        log_p, effect = mixture.shuffling_test(type_, residuals, genes, [projection])
+        statistic = np.vecdot(projection, projection) * mixture.df / totals
         alone.append((log_matched_tail(statistic, spectrum.sum(), spectrum @ spectrum), log_p[:, 0], effect[:, 0]))
         leading.append(projection @ kernel.turn[:, -sizes[type_] :])
     published, log_p, effect = np.transpose(alone, (1, 2, 0))
     for gene in np.flatnonzero((log_p.min(axis=1) < np.log(_SCREEN)) & (len(sizes) > 1)):
         stop_if_interrupted()
         projection = np.concatenate([part[gene] for part in leading])
-        statistic, trace, squares, cubes = components.tests(projection, genes.squares[gene])
+        statistic, trace, squares, cubes = components.tests(projection, totals[gene])
         published[gene] = log_matched_tail(statistic, trace, squares)
         # Testing a type alone guards against sparse and uneven noise; this guards against the other types' patterns.
         beside_others = log_skewed_tail((statistic - trace) / np.sqrt(2 * squares), 8 * cubes / (2 * squares) ** 1.5)
