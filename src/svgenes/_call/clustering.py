@@ -138,7 +138,7 @@ def _genes(call: Call, inputs: Inputs, *, afresh: bool) -> IntArray:
 
 def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     """The held-out spots must not even choose the genes, or noise would seem to have a pattern."""
-    testing = testing_spots(call.spots)
+    testing = held_out_spots(call.spots)
     half = call.on_spots(~testing)
     halves: tuple[list[Neighborhoods], list[Neighborhoods]] = [], []
     for section, block in zip(*read_sections(inputs, _genes(half, read_quietly(half), afresh=True))):
@@ -157,7 +157,7 @@ def read_quietly(call: Call, needs: Needs | None = None) -> Inputs:
     return read_inputs(call.spots, needs, seed=call.seed, n_jobs=call.n_jobs)
 
 
-def testing_spots(spots: Spots) -> BoolArray:
+def held_out_spots(spots: Spots) -> BoolArray:
     """Every other spot of each section."""
     testing = np.zeros(spots.table.n_obs, bool)
     for part in spots.parts:

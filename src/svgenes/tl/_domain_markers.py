@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from svgenes._call.call import Call
-from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, read_quietly, testing_spots
+from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, held_out_spots, read_quietly
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._engine.significance import SignificanceRule
@@ -101,7 +101,7 @@ class DomainMarkers(Tool):
         spots, name = call.spots, call.key_added or DOMAIN_KEY
         self.request.check_size(spots)
         call.read()  # Tells the user what is made of the whole object.
-        testing = testing_spots(spots)
+        testing = held_out_spots(spots)
         half = call.on(replace(spots, used=spots.used & ~testing, selection=replace(spots.selection, mask_var=None)))
         drawing = self.clustering.draw(half, read_quietly(half, self.clustering.needs), afresh=True)
         codes = drawing.codes.copy()
