@@ -151,7 +151,7 @@ class Consensus(Tool):
                 runs[key] = read_run(spots.table, key)
                 call.advance(share)
         effect_key = next((key for key, run in runs.items() if run.info.effect), None)
-        params = {"method": "consensus", "method_name": "Consensus", "methods": list(runs)}
+        params: dict[str, Any] = {"method": "consensus", "method_name": "Consensus", "methods": list(runs)}
         effect = effect_key and f"{runs[effect_key].info.effect} ({effect_key})"
         ballot = _Ballot.of(runs, self.min_methods)
         if ballot.copies:
@@ -326,7 +326,7 @@ def _joined(tables: dict[str, pd.DataFrame], ballot: _Ballot, effect_key: str | 
     parts = [{name: table[name].to_numpy() for name in ("score", "status")} for table in tables.values()]
     weights = 1 / np.bincount(ballot.votes)[ballot.votes]
     ranks = np.ma.masked_invalid(np.column_stack([table["rank"] for table in tables.values()]))
-    mean_rank = np.ma.average(ranks, axis=1, weights=weights).filled(np.nan)
+    mean_rank = np.ma.filled(np.ma.average(ranks, axis=1, weights=weights), np.nan)
     columns = dict(combine(parts, [1] * len(parts))) | {"mean_rank": mean_rank}
     columns["score"] = -np.log10(mean_rank / (np.isfinite(mean_rank).sum() + 1))
     if ballot.tests.any():

@@ -114,8 +114,8 @@ class _Model:
         steps = np.abs(np.arange(n_labels) - np.arange(n_labels)[:, None])
         labels = self.network.expand_labels(self.costs, smoothness * (1 + steps) * (steps > 0), _LABEL_COST)
         segments = _segments(self.network, labels)
-        table = np.bincount(segments * n_labels + self.levels, minlength=(segments.max() + 1) * n_labels)
-        table = table.reshape(-1, n_labels)
+        flat = np.bincount(segments * n_labels + self.levels, minlength=(segments.max() + 1) * n_labels)
+        table = flat.reshape(-1, n_labels)
         sizes, commonest, share = (
             table.sum(axis=1),
             table.max(axis=1),

@@ -146,7 +146,8 @@ class Spade(Method):
         }
 
     def explain(self, state: _Design, results: Columns, read: Read) -> dict[str, list[Rows]]:
-        genes, parts = np.flatnonzero(np.isfinite(results["score"])), []
+        genes = np.flatnonzero(np.isfinite(results["score"]))
+        parts: list[Rows] = []
         for name in self.describe(state):
             order = genes[np.argsort(-np.abs(results[f"t_{name}"][genes]), kind="stable")]
             t, pval = results[f"t_{name}"][order], results[f"pval_{name}"][order]
