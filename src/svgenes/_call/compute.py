@@ -87,7 +87,7 @@ def _descriptions(outcomes: Sequence[Outcome], study: Inputs) -> dict[str, pd.Da
     rows, per_spot, others = [], {}, defaultdict(list)
     for outcome in outcomes:
         piece = outcome.piece
-        row = {"library": piece.library, "group": piece.group, "n_spots": piece.section.n_spots}
+        row: dict[str, Any] = {"library": piece.library, "group": piece.group, "n_spots": piece.section.n_spots}
         row["status"] = outcome.skipped or "ok"
         for name, value in (size_factors_of(piece.section) | outcome.description).items():
             if isinstance(value, pd.DataFrame):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -64,7 +63,7 @@ def _piece(piece: SectionData, section: Section, values: FloatArray) -> SectionD
     source = _Columns(sparse.csc_array(np.where(finite, values, 0)))
     n_detected = np.count_nonzero(values, axis=1)
     section = section.with_depth(n_genes=values.shape[1], n_detected=n_detected, controls=None)
-    return SectionData(section, partial(nullcontext, source), piece.library, piece.group, finite, values.sum(axis=0))
+    return SectionData(section, lambda: nullcontext(source), piece.library, piece.group, finite, values.sum(axis=0))
 
 
 def _as_scores(section: Section) -> Section:

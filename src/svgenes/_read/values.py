@@ -80,7 +80,7 @@ def _understood(table: AnnData, selection: Selection, matrix: Matrix) -> Values:
 
     sample = _sample(matrix)
     kind = _kind_of(table, sample) if stated == "auto" else stated
-    is_dense = np.count_nonzero(sample) > _DENSE_SHARE * sample.size
+    is_dense = bool(np.count_nonzero(sample) > _DENSE_SHARE * sample.size)
     if kind == "residuals" and (recovered := counts_from_residuals(table, selection.layer, matrix)) is not None:
         return Values(recovered, "counts", "counts, recovered from Pearson residuals")
     if kind == "residuals":
