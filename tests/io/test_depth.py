@@ -77,6 +77,13 @@ def test_totals_from_quality_control_stand_in_for_dropped_genes(rng):
     assert_right(adata[:, :100].copy(), 60)
 
 
+def test_raw_stands_in_for_dropped_genes(rng):
+    adata = with_one_programme(rng)
+    adata.X = adata.X.multiply(1e3 / adata.X.sum(axis=1)).tocsr().log1p()
+    adata.raw = adata.copy()
+    assert_right(adata[:, :100].copy(), 60)
+
+
 def test_a_few_abundant_genes_that_were_dropped_are_no_reference(rng):
     adata = counted(*with_markers(*flat_means(rng), fold=40), rng)
     adata.obs["total_counts"], adata.obs["n_genes_by_counts"] = adata.X.sum(axis=1).A1, adata.X.getnnz(axis=1)

@@ -46,6 +46,7 @@ FORMS = {
     "arcsinh": (lambda counts, rng: np.arcsinh(20 * intensities(counts, rng)), "logarithms of intensities"),
     "scaled arcsinh": (lambda counts, rng: scaled(np.arcsinh(20 * intensities(counts, rng))), "residuals or scaled"),
     "log-normalised fractions": (lambda counts, rng: log_normalised(fractional(counts, rng)), "normalised values"),
+    "logged fractions": (lambda counts, rng: np.log1p(fractional(counts, rng)), "normalised values"),
     "scaled": (lambda counts, rng: scaled(log_normalised(counts)), "residuals or scaled"),
     "Pearson residuals": (pearson, "counts, recovered from Pearson"),
     "detections": (lambda counts, rng: (counts > 0) * 1.0, "detections"),

@@ -1,31 +1,53 @@
 """Reading a call's genes or features, with what earlier runs know of their depth."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 
 from svgenes._call.stored_depth import depth_of_more_genes, stored_depth
 from svgenes._matrix.matrix import is_on_disk, read_gene_columns
 from svgenes._read.feature_inputs import read_feature_inputs
 from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
-from svgenes._read.selection import FeatureKey
+from svgenes._read.recorded_depth import RecordedDepth
+from svgenes._read.selection import FeatureKey, Selection
 from svgenes._read.study import Inputs, read_study
 from svgenes._results.run import Run
 from svgenes._results.store import read_runs
 from svgenes._runtime.threads import count_threads
 from svgenes._types import FloatArray, IntArray
 
+_MANY_MORE = 1.25
 _UNITS = {"counts": "log-normalised counts", "intensities": "log-normalised intensity", "scores": "score"}
 
 
 def read_inputs(spots: Spots, needs: Needs | None = None, *, seed: int = 0, n_jobs: int | None = None) -> Inputs:
     """Read the matrix and cut it into sections; by default with the values understood and the depth decided."""
-    read = partial(read_study, seed=seed, n_jobs=count_threads(n_jobs), earlier=depth_of_more_genes(spots))
-    needs = needs or Needs(prefers_counts=True)
+    needs, read = needs or Needs(prefers_counts=True), partial(read_study, seed=seed, n_jobs=count_threads(n_jobs))
+    if spots.selection.size_factors == "auto" and (needs.prefers_counts or needs.published):
+        read = partial(read, earlier=depth_of_more_genes(spots) or _depth_of_raw(spots, read))
     return read(spots, needs) if spots.selection.features is None else read_feature_inputs(spots, needs, read)
+
+
+def _depth_of_raw(spots: Spots, read: Callable[[Spots, Needs], Inputs]) -> RecordedDepth | None:
+    """From ``.raw``, where scanpy's workflow keeps the genes that it drops, if their counts can be had."""
+    table, raw = spots.table, spots.table.raw
+    if raw is None or table.isbacked or raw.n_vars < _MANY_MORE * table.n_vars:
+        return None
+    whole = AnnData(raw.X)
+    whole.obs, whole.var = table.obs, raw.var  # Set afterwards, as the constructor warns of duplicate names.
+    depths = np.full((3, table.n_obs), np.nan)
+    with suppress(ValueError):  # Values that cannot be tested cannot give a depth either.
+        for piece in read(replace(spots, table=whole, selection=Selection()), Needs(prefers_counts=True)).pieces:
+            if (section := piece.section).is_counts and section.reference is not None:
+                depths[:, section.rows] = section.reference, section.depth, section.totals
+    reference, depth, totals = depths
+    return None if np.isnan(depth).all() else RecordedDepth(reference, depth, totals, "`.raw`", raw.n_vars)
 
 
 def features_of(run: Run) -> FeatureKey:

@@ -208,7 +208,7 @@ class _Modality:
             section = piece.section
             if values.kind == "corrected" and is_distorted(section):
                 raise ValueError(
-                    f"The values are {values.found}, and strong spatial genes have distorted that correction, so flat "
+                    f"The values are {values.found}, and that correction has left a pattern in the totals, so flat "
                     "genes would be called. Put the raw counts in adata.layers['counts'], or name their layer."
                 )
             if section.controls is not None:

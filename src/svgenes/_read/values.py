@@ -142,7 +142,10 @@ def _kind_of(table: AnnData, sample: FloatArray) -> str:
         return "evened"  # Scaled to equal totals, so that noise, and no longer the mean, follows depth.
     if sample.max() > _LARGEST_LOG:
         return "counts"
-    if isinstance(table.uns.get("log1p"), Mapping):
+    # The variance of amounts grows at least as fast as their mean, and that of logarithms more slowly.
+    means = np.maximum(sample.mean(axis=0), 1e-300)
+    spread = (sample.var(axis=0) / means)[np.argsort(means)]
+    if isinstance(table.uns.get("log1p"), Mapping) or np.median(spread[-5:]) < 0.8 * np.median(spread):
         return "log"
     commonest = np.where(sample > 0, sample, np.nan)[:, np.argsort(np.count_nonzero(sample, axis=0))[-200:]]
     centred = commonest[:, (commonest > 0).any(axis=0)]
