@@ -157,3 +157,9 @@ def test_missing_fits_are_explained(tissue):
         svg.pl.fit(tissue, "g30")
     svg.tl.detect(tissue, "scgco", mask_var=tissue.var_names == "g30")
     assert svg.pl.fit(tissue, "g30", show=False).get_title() == "g30"
+
+
+def test_a_fit_can_be_drawn_on_other_coordinates(tissue):
+    tissue.obsm["turned"] = -tissue.obsm["spatial"]
+    svg.tl.detect(tissue, "scgco", n_fits=1)
+    assert (svg.pl.fit(tissue, spatial_key="turned", show=False).collections[0].get_offsets() < 0).all()

@@ -105,7 +105,10 @@ def fit(
     if name == "curves":
         return finish(_draw_curves(run, _by_gene(rows, chosen, 3 if genes is None else None), ax), ax, show)
 
-    layout = layout_like(data, Selection.among(locals() | {"spatial_key": "spatial"}), run.params)
+    selection = Selection(
+        table_key=table_key, coordinate_system=coordinate_system, mask_obs=mask_obs, library_key=library_key
+    )
+    layout = layout_like(data, selection, run.params, spatial_key=spatial_key)
     tissues = read_tissues(layout, library, image, size)
     if name == "fits":
         maps, unit = _by_gene(rows, chosen, _MOST_PANELS if genes is None else None), str(rows["quantity"].iloc[0])
