@@ -9,6 +9,8 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 
+from tables import refresh
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("SVGENES_DATA", ROOT.parent / "shared" / "data"))
 RESULTS = ROOT / "benchmarks" / "results"
@@ -36,7 +38,8 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> float:
 
 
 def report(name: str, table: pd.DataFrame) -> None:
-    """Print a table, and keep it as the one current copy, which the manual includes."""
+    """Print a table, and keep it as the one current copy, and show it in the manual."""
     RESULTS.mkdir(exist_ok=True)
     table.to_csv(RESULTS / f"{name}.csv", index=False, float_format="%.4g")
+    refresh()
     print(f"\n{name}\n{table.to_string(index=False, float_format='%.4g'.__mod__)}", flush=True)

@@ -19,7 +19,7 @@ def labels_by_position(coords: FloatArray, labels: IntArray) -> IntArray:
     known, points = labels >= 0, snapped(coords)
     if known.all() or not known.any():
         return labels
-    voters = np.arange(1, min(_N_VOTERS, known.sum()) + 1)
+    voters = np.arange(1, min(_N_VOTERS, int(known.sum())) + 1)
     distances, nearest = KDTree(points[known]).query(points[~known], voters)
     votes = np.zeros((len(nearest), labels.max() + 1))
     np.add.at(votes, (np.arange(len(nearest))[:, None], labels[known][nearest]), 1 / (distances + 1))

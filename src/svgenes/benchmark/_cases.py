@@ -10,8 +10,8 @@ from anndata import AnnData
 from svgenes._read.annotations import column
 from svgenes._read.derived_tables import section_table, with_counts
 from svgenes._read.layout import read_layout
-from svgenes._read.selection import Data, Selection
 from svgenes._read.needs import Needs
+from svgenes._read.selection import Data, Selection
 from svgenes._read.study import read_study
 from svgenes._types import BoolArray
 from svgenes.datasets._flat import redraw_flat

@@ -161,7 +161,7 @@ def genes(
         drawn[np.concatenate([tissue.rows for tissue in tissues])] = True
         maps, unit = read_expression(replace(spots, used=drawn), positions, normalize=normalize, run=run)
     calls = found.calls(positions).T if found and outlines else [None] * len(chosen)
-    labels, in_group = labels_in(table, run, gene_symbols), _spots_by_group(table, run if genes is None else None)
+    labels, in_group = labels_in(table, run, gene_symbols), spots_by_group(table, run if genes is None else None)
     quantities = []
     for (position, group), column, called in zip(chosen, maps.T, calls):
         title = " · ".join(name for name in (labels[position], group or cell_type) if name is not None)
@@ -235,7 +235,7 @@ def _spots_of_type(table: AnnData, run: Run | None, cell_type_key: str | None, c
     return proportions[:, types.index(str(cell_type))] >= _LEAST_SHARE
 
 
-def _spots_by_group(table: AnnData, run: Run | None) -> dict[str | None, BoolArray]:
+def spots_by_group(table: AnnData, run: Run | None) -> dict[str | None, BoolArray]:
     """The spots among which each group's genes were tested, where that was not all of them."""
     name = None if run is None else run.info.selection.cell_type_key or run.info.selection.within
     if name is None or not (name in table.obs.columns or name in table.obsm):

@@ -76,11 +76,7 @@ class Tissue:
 
     def add_scale_bar(self, ax: Axes) -> None:
         """A bar of a round length, up to a third of the tissue's width, below the panel."""
-        most = (self.bounds[1][0] - self.bounds[0][0]) / 3
-        power = 10 ** np.floor(np.log10(most))
-        length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
-        label = f"{length / 1000:,g} mm" if self.unit == "µm" and length >= 1000 else f"{length:,.10g} {self.unit}"
-        label = label.removesuffix("s") if length == 1 else label
+        length, label = round_length((self.bounds[1][0] - self.bounds[0][0]) / 3, self.unit)
         place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": ax.transAxes, "pad": 0, "sep": 3}
         bar = AnchoredSizeBar(ax.transData, length, label, frameon=False, fontproperties={"size": "x-small"}, **place)
         bar.size_bar.get_children()[0].set_linewidth(2)
@@ -157,3 +153,11 @@ def _spacing(coords: FloatArray) -> float:
         reach = np.median(KDTree(sample).query(sample[:1000], [9])[0])
         return float(reach * np.sqrt(np.pi / 8 * len(sample) / len(coords))) or 1.0
     return spot_spacing(coords, k=3) or 1.0
+
+
+def round_length(most: float, unit: str) -> tuple[float, str]:
+    """The longest round length of a scale bar that fits, and its label."""
+    power = 10 ** np.floor(np.log10(most))
+    length = power * max(step for step in (1, 2, 5) if step == 1 or step * power <= most)
+    label = f"{length / 1000:,g} mm" if unit == "µm" and length >= 1000 else f"{length:,.10g} {unit}"
+    return length, label.removesuffix("s") if length == 1 else label

@@ -20,7 +20,7 @@ from svgenes._results.run import Run
 from svgenes._results.store import read_runs
 from svgenes._runtime.messages import report
 from svgenes.get._top import shortlist
-from svgenes.pl._genes import _spots_by_group
+from svgenes.pl._genes import spots_by_group
 from svgenes.pl._maps import layout_like
 from svgenes.pl._page import wording
 from svgenes.pl._page.canvas import as_address
@@ -186,7 +186,7 @@ class Chapters:
             chosen = shortlist(self.data, run, n_maps, table_key=self.table_key)
             view, self.listed[key] = self.view(key), list(chosen["position"])
             names = [str(view.inputs.genes[position]) for position in chosen["position"]]
-            spots_of = _spots_by_group(self.table, run)
+            spots_of = spots_by_group(self.table, run)
             for name, position, group in zip(names, chosen["position"], chosen["group"]):
                 caption = "" if pd.isna(group) else f"in {'domain ' * str(group).isdigit()}{group}"
                 if not caption and name in genes.index and genes.index.is_unique:

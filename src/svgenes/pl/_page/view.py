@@ -16,6 +16,7 @@ from svgenes._types import Array, BoolArray, FloatArray
 from svgenes.pl._maps import read_tissues
 from svgenes.pl._page.canvas import Canvas, Scaled
 from svgenes.pl._panels import PALETTE
+from svgenes.pl._tissue import round_length
 
 _GENES_AT_ONCE = 64
 _MOST_LABELS = 48
@@ -77,9 +78,8 @@ class View:
     def scale_bar(self) -> tuple[float, str]:
         """A round length, as a percentage of the picture's width and as text."""
         width = self.canvas.pixels.shape[1] * self.canvas.pixel_size
-        power = 10 ** np.floor(np.log10(width / 4))
-        length = power * max(digit for digit in (1, 2, 5) if digit * power <= width / 4 or digit == 1)
-        return 100 * length / width, f"{length:,g} {self.spots.unit.removeprefix('coordinate ')}"
+        length, label = round_length(width / 4, self.spots.unit.removeprefix("coordinate "))
+        return 100 * length / width, label
 
     @cached_property
     def section_names(self) -> list[tuple[str, float, float]]:
