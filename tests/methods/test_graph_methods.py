@@ -63,11 +63,12 @@ def test_sinfonia_selects_the_authors_genes(toy):
 
 
 def test_meringue_filters_by_the_share_of_driving_spots(toy):
-    filtered, everything = run(toy, "meringue"), run(toy, "meringue", min_driving_share=None)
+    published = {"size_factors": "published"}
+    filtered, everything = run(toy, "meringue", **published), run(toy, "meringue", min_driving_share=None, **published)
     as_published = filtered["passes"] & (stats.false_discovery_control(filtered["pval_published"]) < 0.05)
     assert_array_equal(as_published, toy_reference("meringue")["selected"])
     assert_array_equal(everything["significant"], everything["padj"] < 0.05)
-    strict = run(toy, "meringue", min_driving_share=0.15)["significant"]
+    strict = run(toy, "meringue", min_driving_share=0.15, **published)["significant"]
     assert_array_equal(strict, everything["significant"] & (everything["driving_share"] > 0.15))
     assert 0 < strict.sum() < filtered["significant"].sum()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 from zlib import crc32
 
@@ -84,8 +85,8 @@ class Call:
         """Polygons are recorded by the column of ``obs`` that their labels go to."""
         return {argument: labels.key for argument, labels in self.spots.drawn.items()}
 
-    @property
+    @cached_property
     def positions_digest(self) -> str:
         """Identifies the spots in use and their coordinates."""
         used = self.spots.used
-        return f"{crc32(self.spots.coords[used].astype(np.float32, order='C').data, crc32(np.packbits(used).data)):08x}"
+        return f"{crc32(np.compress(used, self.spots.coords, axis=0).astype(np.float32, order='C').data, crc32(np.packbits(used).data)):08x}"

@@ -5,8 +5,10 @@ one sharp frequency along x or y. A fault of whole tiles shows as steps at the b
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.fft import rfft
 from scipy.spatial import KDTree
 
 from svgenes._model.section import Section
@@ -50,13 +52,21 @@ class Tiles:
             return cls(size, bins, most, None, np.empty((0, 2), int), np.empty((0, 2), int))
         return cls(size, bins, most, *_ninths(plane, np.unique(fields[section.rows], return_inverse=True)[1]))
 
+    @cached_property
+    def sizes(self) -> list[FloatArray]:
+        """Per axis, the depth in each bin."""
+        return [np.bincount(bins, self.size, _BINS) for bins in self.bins]
+
     def __call__(self, block: Block) -> BoolArray:
         """Which of these genes follow the tiles."""
-        n_spots, mean = block.shape[0], gene_sums(block) / block.shape[0]
-        shared, whole = self._variances(block, mean)
-        repeating = sum(self._line(block, mean, *axis) for axis in zip(self.bins, self.most_tiles))
-        follows = (repeating > _LEAST_SHARE * shared) & (repeating * n_spots > _LEAST_EVIDENCE * whole)
-        return follows if self.ninths is None or not len(self.across) else follows | self._steps(block, mean, whole)
+        (n_spots, n_genes), mean = block.shape, gene_sums(block) / block.shape[0]
+        repeating = self._line(block, mean, 0) + self._line(block, mean, 1)
+        follows = self._steps(block, mean) if len(self.across) else np.zeros(n_genes, bool)
+        if len(lined := np.flatnonzero(repeating)):
+            shared, whole = self._variances(block[:, lined], mean[lined])
+            is_clear = repeating[lined] * n_spots > _LEAST_EVIDENCE * whole
+            follows[lined] |= is_clear & (repeating[lined] > _LEAST_SHARE * shared)
+        return follows
 
     def _variances(self, block: Block, mean: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The residuals' covariance between spots that follow each other, and their variance."""
@@ -67,16 +77,18 @@ class Tiles:
         whole = gene_sums(block, values**2) - 2 * mean * (block.T @ size) + mean**2 * (size @ size)
         return shared / len(size), whole / len(size)
 
-    def _line(self, block: Block, mean: FloatArray, bins: IntArray, most_tiles: int) -> FloatArray:
+    def _line(self, block: Block, mean: FloatArray, axis: int) -> FloatArray:
         """The variance in the strongest frequency along an axis and its first overtone, if it stands alone."""
-        residuals = label_sums(bins, _BINS, block) - np.outer(mean, np.bincount(bins, self.size, _BINS))
-        power = 2 * np.abs(np.fft.rfft(residuals, 4 * _BINS) / len(bins)) ** 2  # Four steps to each whole cycle.
+        bins, most_tiles = self.bins[axis], self.most_tiles[axis]
+        residuals = label_sums(bins, _BINS, block) - np.outer(mean, self.sizes[axis])
+        waves = rfft(residuals.astype(np.float32), 4 * _BINS)[:, : 8 * most_tiles + 16]  # Four steps to a whole cycle.
+        power = 2 * (np.abs(waves) / len(bins)) ** 2
         lowest, genes = 4 * _FEWEST_TILES, np.arange(len(power))
         peak = lowest + power[:, lowest : 4 * most_tiles].argmax(axis=1)
         beside = power[genes[:, None], peak[:, None] + np.r_[-14:-6, 7:15]].mean(axis=1)
         return np.where(power[genes, peak] > 8 * beside, power[genes, peak] + power[genes, 2 * peak], 0)
 
-    def _steps(self, block: Block, mean: FloatArray, whole: FloatArray) -> BoolArray:
+    def _steps(self, block: Block, mean: FloatArray) -> BoolArray:
         """Whether a gene changes far more across the fields' borders than over the same distance inside them."""
         assert self.ninths is not None
         sizes = np.bincount(self.ninths, self.size)
@@ -86,7 +98,7 @@ class Tiles:
             weights = 1 / (1 / sizes[pairs]).sum(axis=1)
             return (levels[:, pairs[:, 0]] - levels[:, pairs[:, 1]]) ** 2 @ weights / len(pairs)
 
-        across, inside = change(self.across), np.maximum(change(self.inside), whole)
+        across, inside = change(self.across), np.maximum(change(self.inside), self._variances(block, mean)[1])
         return (across > _STEP_RATIO * inside) & ((across / inside - 1) * len(self.across) > 2 * _LEAST_EVIDENCE)
 
 
