@@ -89,4 +89,5 @@ class Call:
     def positions_digest(self) -> str:
         """Identifies the spots in use and their coordinates."""
         used = self.spots.used
-        return f"{crc32(np.compress(used, self.spots.coords, axis=0).astype(np.float32, order='C').data, crc32(np.packbits(used).data)):08x}"
+        coords = np.compress(used, self.spots.coords, axis=0).astype(np.float32, order="C")
+        return f"{crc32(coords.data, crc32(np.packbits(used).data)):08x}"

@@ -59,6 +59,9 @@ class Tiles:
 
     def __call__(self, block: Block) -> BoolArray:
         """Which of these genes follow the tiles."""
+        if not (is_seen := np.diff(block.indptr) >= _LEAST_EVIDENCE).all():
+            is_seen[is_seen] = self(block[:, is_seen])
+            return is_seen
         (n_spots, n_genes), mean = block.shape, gene_sums(block) / block.shape[0]
         repeating = self._line(block, mean, 0) + self._line(block, mean, 1)
         follows = self._steps(block, mean) if len(self.across) else np.zeros(n_genes, bool)
