@@ -123,3 +123,6 @@ def test_one_line_says_what_was_inferred(caplog):
     (line,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert "fractional counts" in line
     assert "3 spots without counts" in line
+    caplog.clear()
+    svg.tl.negative_control(adata)  # It reads the data, and then each null copy.
+    assert caplog.text.count("spots without counts") == 1

@@ -1,6 +1,7 @@
 """What a tool is given to compute with."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,10 @@ from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
 from svgenes._read.one_cell_type import read_spots
 from svgenes._read.selection import Data, Selection
-from svgenes._read.study import Inputs, report_inferences
+from svgenes._read.study import Inputs
 from svgenes._results.run import Result, Run
 from svgenes._results.store import stored_runs
+from svgenes._runtime.messages import report
 from svgenes._types import BoolArray
 
 
@@ -37,11 +39,20 @@ class Call:
     choices: dict[str, Any] = field(default_factory=dict)
     #: Runs that had to be made first, and are stored too; see :meth:`keep`.
     runs_on_the_way: dict[str, Run] = field(default_factory=dict)
+    #: What the user has been told, without the numbers, which differ between the reads of one call.
+    told: set[str] = field(default_factory=set)
+
+    def tell(self, notes: Iterable[str]) -> None:
+        """Say in one line what was inferred or left out, unless this call has said so already."""
+        by_kind = {re.sub(r"[\d,]+", "", note): note for note in notes}
+        if new := [note for kind, note in by_kind.items() if kind not in self.told]:
+            report(f"svgenes: {'; '.join(new)}.")
+        self.told.update(by_kind)
 
     def read(self, needs: Needs | None = None) -> Inputs:
         """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix."""
         inputs = read_inputs(self.spots, needs, seed=self.seed, n_jobs=self.n_jobs)
-        report_inferences(inputs)
+        self.tell(inputs.notes)
         self.choices.update(inputs.choices)
         return inputs
 

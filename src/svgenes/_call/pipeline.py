@@ -15,7 +15,6 @@ from svgenes._read.selection import Data, Selection
 from svgenes._results.run import Result
 from svgenes._results.store import check_key, is_plain
 from svgenes._results.write import check_writable, write_result
-from svgenes._runtime.messages import report
 from svgenes._runtime.notes import taking_notes
 from svgenes._runtime.progress import with_progress
 from svgenes._runtime.threads import count_threads
@@ -73,8 +72,7 @@ def run_tool(
             return call, tool.compute(call)
 
         call, result = with_progress(work, label=key, total=1)
-        if spots.notes and not any(spots.notes[0] in line for line in notes):  # Reading the matrix would have said so.
-            report(f"svgenes: {'; '.join(spots.notes)}.")
+        call.tell(spots.notes)  # For a tool that does not read the matrix.
 
     question = tool.question
     params = {"joins_sections": False} | call.params | _options(tool) | result.params

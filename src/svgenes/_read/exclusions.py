@@ -38,7 +38,7 @@ def _numbers_two_tissues(coords: FloatArray, flags: IntArray) -> bool:
 def without_position(coords: FloatArray) -> BoolArray:
     """The spots whose position is missing, or is a placeholder such as (0, 0) or -999999."""
     x, y = coords[:, 0], coords[:, 1]
-    unplaced = np.zeros(len(coords), bool) if np.isfinite(coords).all() else ~np.isfinite(coords).all(axis=1)
+    unplaced = ~np.logical_and.reduce([np.isfinite(axis) for axis in coords.T])
     sample = sampled(len(coords), 2000)
     if len(sample := sample[~unplaced[sample]]) < 30:
         return unplaced

@@ -59,7 +59,7 @@ def read_feature_inputs(spots: Spots, needs: Needs, read_genes: Callable[[Spots,
 
 
 def _piece(piece: SectionData, section: Section, values: FloatArray) -> SectionData:
-    finite = np.isfinite(values).all(axis=0)
+    finite = np.asarray(np.isfinite(values).all(axis=0))
     source = _Columns(sparse.csc_array(np.where(finite, values, 0)))
     n_detected = np.count_nonzero(values, axis=1)
     section = section.with_depth(n_genes=values.shape[1], n_detected=n_detected, controls=None)

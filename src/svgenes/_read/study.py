@@ -24,7 +24,6 @@ from svgenes._read.recorded_depth import RecordedDepth, depth_of_dropped_genes
 from svgenes._read.sections import SectionReader
 from svgenes._read.selection import ValueKind
 from svgenes._read.values import Values, as_given, require_counts, understand_values
-from svgenes._runtime.messages import report
 from svgenes._tools.tiles import Tiles
 from svgenes._types import BoolArray, FloatArray
 
@@ -70,12 +69,6 @@ def read_study(layout: Spots, needs: Needs, *, seed: int, n_jobs: int, earlier: 
     if others:
         notes.append(f"{' and '.join(modalities)} each have a depth of their own")
     return replace(first, notes=notes, others=others)
-
-
-def report_inferences(inputs: Inputs) -> None:
-    """Tell the user, in one line, what was inferred and what was left out."""
-    if inputs.notes:
-        report(f"svgenes: {'; '.join(inputs.notes)}.")
 
 
 @dataclass(frozen=True, eq=False)
