@@ -140,6 +140,8 @@ def test_panels_joined_with_nan_are_tested_where_they_were_measured(rng):
     adata.obs["section"] = np.repeat(["a", "b"], 800)
     table = assert_right(adata)
     assert list(table["n_tested"]) == [1] * 5 + [2] * 35 + [1] * 20
+    svg.tl.detect(adata, features={"only in b": ["g0", "g1"]})
+    assert svg.get.results(adata)["significant"].all()
 
 
 def test_score_and_rank_agree_with_the_call_across_sections(rng):

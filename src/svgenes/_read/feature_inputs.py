@@ -16,7 +16,7 @@ from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
 from svgenes._read.study import Inputs
 from svgenes._stats.blocks import gene_sums
-from svgenes._types import Block, FloatArray, IntArray
+from svgenes._types import Block, BoolArray, FloatArray, IntArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +81,11 @@ def _score_piece(piece: SectionData, scores: Scores) -> SectionData:
 
 def _set_pieces(inputs: Inputs, sets: GeneSets) -> list[SectionData]:
     """A set is the sum of its genes, each divided by one plus its mean so that abundant genes do not drown the rest."""
-    usable = inputs.roles.wanted & inputs.roles.finite & inputs.roles.counted & (np.diff(sets.weights.indptr) > 0)
+    usable = inputs.roles.wanted & inputs.roles.counted & (np.diff(sets.weights.indptr) > 0)
     means = np.zeros(len(usable))
     for piece in inputs.pieces:
         with piece.open() as source:
-            genes = AllGenes.of(piece.section, source, usable)
+            genes = AllGenes.of(piece.section, source, usable & piece.finite)
             means[genes.positions] += np.concatenate([[], *genes.map(gene_sums)]) / inputs.choices["n_spots"]
     weights = sparse.diags_array(usable / (1 + np.abs(means))) @ sets.weights
     # In this unit a sum is as noisy as a count of the same mean.
@@ -94,10 +94,10 @@ def _set_pieces(inputs: Inputs, sets: GeneSets) -> list[SectionData]:
     return [_set_piece(piece, weights, usable) for piece in inputs.pieces]
 
 
-def _set_piece(piece: SectionData, weights: sparse.csr_array, usable: FloatArray) -> SectionData:
+def _set_piece(piece: SectionData, weights: sparse.csr_array, usable: BoolArray) -> SectionData:
     section, sums = piece.section, np.zeros((piece.section.n_spots, weights.shape[1]))
     with piece.open() as source:
-        genes = AllGenes.of(section, source, usable)
+        genes = AllGenes.of(section, source, usable & piece.finite)
         for block in gene_blocks(genes.positions, genes.block_size):
             product = (source.read(block) @ weights[block]).tocoo()
             sums[product.coords] += product.data
