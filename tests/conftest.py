@@ -5,6 +5,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 import pytest
 from hypothesis import HealthCheck, settings
+from matplotlib import pyplot as plt
 
 import tissues
 
@@ -13,6 +14,12 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=600)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

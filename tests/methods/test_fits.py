@@ -4,7 +4,6 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib import pyplot as plt
 from scipy import sparse, stats
 
 import svgenes as svg
@@ -19,12 +18,6 @@ INPUTS = {
     "cside": {"cell_type_key": "proportions"},
     "spvc": {"cell_type_key": "cell_type"},
 }
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def counts_at(coords, means, seed=0):

@@ -18,12 +18,6 @@ from svgenes.pl._panels import FAINT, GREY
 from tissues import planted
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 @pytest.fixture
 def detected(tissue):
     svg.tl.detect(tissue)
