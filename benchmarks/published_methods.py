@@ -66,6 +66,8 @@ def validity(method: type[Method], nulls: dict[str, list[ad.AnnData]], n_genes: 
 
 
 def cost(method: type[Method]) -> dict[str, float]:
+    if (method.info.max_spots or 100_000) < 100_000:
+        return {}
     rng = np.random.default_rng(0)
     coords = rng.uniform(0, 3000, (100_000, 2))
     waves = np.cos(coords @ rng.normal(0, 0.005, (2, 50))) * (np.arange(50) < 15)
