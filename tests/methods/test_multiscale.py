@@ -7,6 +7,7 @@ from scipy import sparse, stats
 import svgenes as svg
 import tissues
 from tissues import run
+from uneven import field
 
 
 def section(counts, coords, **obs):
@@ -15,12 +16,6 @@ def section(counts, coords, **obs):
     for name, values in obs.items():
         adata.obs[name] = values
     return adata
-
-
-def field(coords, length, rng):
-    """A smooth random pattern with mean 0 and variance 1."""
-    waves = np.cos(coords @ rng.normal(0, 1 / length, (2, 60)) + rng.uniform(0, 2 * np.pi, 60)).sum(axis=1)
-    return stats.zscore(waves)
 
 
 def assert_calibrated(pvalues, least=0.6):

@@ -76,12 +76,6 @@ def read_matrix(table: AnnData, layer: str | None, used: BoolArray, control: Boo
     return matrix
 
 
-def read_summary(table: AnnData, layer: str | None, used: BoolArray, control: BoolArray, n_jobs: int) -> RowSummary:
-    """The summary alone, which needs no scratch copy of a matrix on disk."""
-    storage = _storage(stored_matrix(table, layer))
-    return _without_broken_genes(_summarise(storage, used, ~control, n_jobs), storage, used, ~control, n_jobs)
-
-
 def read_gene_columns(table: AnnData, layer: str | None, positions: ArrayLike) -> FloatArray:
     """Spots x the few genes at these positions, in the order given, as they are stored."""
     stored = stored_matrix(table, layer)

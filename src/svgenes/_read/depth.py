@@ -53,8 +53,9 @@ class DepthReader:
         halves = 1 + np.arange(controls.shape[1]) % 2
         map_of_gene = np.zeros(len(self.control), np.int64)
         map_of_gene[self.control] = halves[: self.control.sum()]
-        controls = background.correction(section.depth, halves)(controls, np.arange(len(halves)))
-        corrected = partial(open_changed, piece.open, background.correction(section.depth, map_of_gene))
+        correction = background.correction(section.depth, map_of_gene)
+        controls = replace(correction, map_of_gene=halves)(controls, np.arange(len(halves)))
+        corrected = partial(open_changed, piece.open, correction)
         return replace(piece, section=section.with_depth(controls=controls), open=corrected)
 
     def _controls(self, section: Section, source: GeneSource) -> Block | None:
@@ -96,11 +97,12 @@ class DepthReader:
         # A gene that is mostly background says little of depth.
         totals = counts.sum(axis=1)
         clear = totals > min(3 * per_gene.sum(), np.sort(totals)[-LEAST_GENES_FOR_DEPTH] / 2)
+        counts = counts[clear]
         if background is not None:
             per_gene *= min(totals[clear].min() / 2 / per_gene.sum(), 1)
-            counts = np.maximum(counts[clear] - np.bincount(patches, per_gene), 0)
+            counts = np.maximum(counts - np.bincount(patches, per_gene), 0)
         chosen = np.zeros(len(clear), bool)
-        chosen[clear] = reference_genes(counts if background else counts[clear], genes.n_spots, is_whole=self.is_whole)
+        chosen[clear] = reference_genes(counts, genes.n_spots, is_whole=self.is_whole)
         return np.maximum(genes.totals(chosen) - chosen.sum() * per_gene, 0)
 
 
