@@ -49,10 +49,14 @@ class Call:
             report(f"svgenes: {'; '.join(new)}.")
         self.told.update(by_kind)
 
-    def read(self, needs: Needs | None = None) -> Inputs:
-        """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix."""
+    def read(self, needs: Needs | None = None, *, quietly: bool = False) -> Inputs:
+        """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix.
+
+        Read ``quietly`` what the user did not pass, such as half of the spots or a null copy: its numbers would mislead.
+        """
         inputs = read_inputs(self.spots, needs, seed=self.seed, n_jobs=self.n_jobs)
-        self.tell(inputs.notes)
+        if not quietly:
+            self.tell(inputs.notes)
         self.choices.update(inputs.choices)
         return inputs
 

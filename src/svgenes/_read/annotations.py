@@ -35,7 +35,7 @@ class Labels:
 
     def as_column(self) -> pd.Categorical:
         """The labels as ``obs`` keeps them."""
-        return pd.Categorical.from_codes(self.codes, list(self.names))
+        return as_labels(self.codes, self.names)
 
     def split(self, rows: IntArray) -> dict[Any, IntArray]:
         """These rows by label, without the unlabelled ones."""
@@ -65,6 +65,11 @@ class Labels:
         codes[rows], pairs = pd.factorize(self.codes[rows] * np.int64(width) + other.codes[rows] + 1, sort=True)
         endings = ("", *(f", {name}" for name in other.names))
         return Labels(codes, tuple(self.names[pair // width] + endings[pair % width] for pair in pairs), self.key)
+
+
+def as_labels(codes: IntArray, names: Sequence[str]) -> pd.Categorical:
+    """Labels as scanpy keeps them; -1 is missing."""
+    return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
 
 
 def column(table: AnnData, name: str, argument: str, axis: Literal["obs", "var"] = "obs") -> pd.Series:
@@ -195,8 +200,8 @@ def read_proportions(table: AnnData, name: str) -> tuple[FloatArray, tuple[str, 
 def read_size_factors(table: AnnData, name: str, used: BoolArray) -> FloatArray:
     """A column of non-negative numbers, such as the cells' areas."""
     if isinstance(name, str) and name not in table.obs.columns:
-        hint = suggest(name, ["auto", "total", *table.obs.columns])
-        raise KeyError(f"size_factors={name!r} is not 'auto', 'total', None or a column of obs. {hint}")
+        hint = suggest(name, ["auto", "total", "published", *table.obs.columns])
+        raise KeyError(f"size_factors={name!r} is not 'auto', 'total', 'published', None or a column of obs. {hint}")
     values = column(table, name, "size_factors")
     if not pd.api.types.is_numeric_dtype(values):
         raise ValueError(f"size_factors={name!r} is not numeric.")

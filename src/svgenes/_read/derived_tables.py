@@ -11,6 +11,7 @@ from scipy import sparse
 
 from svgenes._model.source import SectionData
 from svgenes._read.layout import Spots
+from svgenes._read.platforms import UNIT_KEY
 from svgenes._read.study import Inputs
 from svgenes._types import IntArray
 
@@ -32,7 +33,7 @@ def spots_only(layout: Spots, rows: IntArray, genes: IntArray) -> AnnData:
     replica.obs = _in_memory(table.obs).iloc[rows].copy()
     replica.var = pd.DataFrame(index=table.var_names[genes])
     replica.obsm["spatial"] = layout.coords[rows]
-    replica.uns["spatial_unit"] = layout.unit
+    replica.uns[UNIT_KEY] = layout.unit
     if layout.libraries is not None:
         replica.obs["section"] = pd.Categorical(np.array(layout.libraries.names, object)[layout.libraries.codes[rows]])
     if "spatial" in table.uns and layout.frame == "spatial":

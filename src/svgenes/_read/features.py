@@ -39,7 +39,7 @@ class GeneSets:
 def read_features(table: AnnData, features: FeatureKey) -> Scores | GeneSets:
     """Tell the kinds of ``features`` apart, and check them."""
     if isinstance(features, str | PathLike) and str(features).lower().endswith(".gmt"):
-        features = _read_gmt(Path(features))
+        features = _read_gmt(Path(features).expanduser())
     if isinstance(features, Mapping):
         pairs = [(name, gene) for name, genes in features.items() for gene in _listed(genes)]
         return _gene_sets(table, pd.DataFrame(pairs, columns=["source", "target"]))
