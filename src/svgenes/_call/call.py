@@ -52,7 +52,7 @@ class Call:
     def read(self, needs: Needs | None = None, *, quietly: bool = False) -> Inputs:
         """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix.
 
-        Read ``quietly`` what the user did not pass, such as half of the spots or a null copy: its numbers would mislead.
+        Read ``quietly`` what the user did not pass, such as half the spots or a null copy: its numbers would mislead.
         """
         inputs = read_inputs(self.spots, needs, seed=self.seed, n_jobs=self.n_jobs)
         if not quietly:
