@@ -180,3 +180,20 @@ def test_the_executor_is_logged_and_threads_can_be_asked_for(client, study, capl
         f"Running on the Dask cluster at {client.scheduler.address}.",
         "Running on threads.",
     ]
+
+
+@pytest.mark.parametrize("method", ["multiscale", "sparkx"])
+@pytest.mark.parametrize("backed", [None, "r"])
+def test_many_sections_go_to_the_workers_whole(client, method, backed, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise AssertionError("The client worked on a section.")
+
+    adata = tissues.planted(side=30, n_genes=24)
+    adata.var_names = [*adata.var_names[:-4], *(f"NegControlProbe_{number}" for number in range(4))]
+    adata.obs["section"] = pd.Categorical((np.arange(adata.n_obs) % 6).astype(str))
+    adata.write_h5ad(tmp_path / "data.h5ad")
+    expected = scores(adata, method)
+    monkeypatch.setattr("svgenes._read.depth.DepthReader.settle", refuse)
+    monkeypatch.setattr("svgenes._engine.run._run_steps", refuse)
+    with client.as_current():
+        np.testing.assert_array_equal(scores(ad.read_h5ad(tmp_path / "data.h5ad", backed=backed), method), expected)

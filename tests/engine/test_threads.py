@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 from numba.core import event
 from threadpoolctl import threadpool_info
@@ -124,3 +125,35 @@ def test_the_default_gives_the_same_without_the_compiler(tmp_path):
     subprocess.run([sys.executable, "-c", script, path], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
     svg.tl.detect(adata)
     np.testing.assert_allclose(ad.read_h5ad(path).var["svg_score"], adata.var["svg_score"], rtol=1e-4)
+
+
+def in_sections(sizes):
+    adata = planted(side=30, n_genes=20)[: sum(sizes)].copy()
+    adata.obs["section"] = pd.Categorical(np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes)))
+    return adata
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+@pytest.mark.parametrize("method", ["multiscale", "moran"])
+def test_sections_give_the_same_on_any_number_of_threads(method, layout):
+    adata, tables = in_sections([70, 400, 60, 3, 80, 50, 90, 64]), []
+    adata.X = adata.X.asformat(layout)
+    for n_jobs in (1, 2, 5):
+        svg.tl.detect(adata, method, library_key="section", n_jobs=n_jobs)
+        tables.append(svg.get.results(adata, by="library"))
+        pd.testing.assert_frame_equal(tables[-1], tables[0], check_exact=True)
+
+
+@pytest.mark.parametrize(("most_spots", "n_at_once", "n_threads"), [(1000, 4, 1), (250, 2, 2), (150, 1, 4)])
+def test_small_sections_share_the_threads_as_far_as_memory_allows(most_spots, n_at_once, n_threads, monkeypatch):
+    together, seen, prepare = threading.Barrier(n_at_once), set(), svg.methods.SparkX.prepare
+
+    def watched(self, section, survey):
+        together.wait(60)
+        seen.add((threading.get_ident(), section.n_jobs))
+        return prepare(self, section, survey)
+
+    monkeypatch.setattr("svgenes._engine.run.QUADRATIC_SPOTS", most_spots)
+    monkeypatch.setattr(svg.methods.SparkX, "prepare", watched)
+    svg.tl.detect(in_sections([100] * 8), "sparkx", library_key="section", size_factors="total", n_jobs=4)
+    assert [n_jobs for _, n_jobs in seen] == [n_threads] * n_at_once

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A Dask task costs about as much as a quick block, so it takes several, while each thread still gets enough tasks.
-_MOST_BLOCKS_IN_TASK = 16
+_MOST_ITEMS_IN_TASK = 16
 _LEAST_TASKS_PER_THREAD = 8
 _PARTIAL_SUMS = 8
 
@@ -38,10 +38,14 @@ def map_blocks(
     if not isinstance(source, SharedSource):
         # The matrix is in this process alone, so each task takes its own block along.
         return cluster_map(client, function, map(source.read, blocks))
+    return chain.from_iterable(cluster_map(client, partial(_on_blocks, function, source), in_tasks(client, blocks)))
+
+
+def in_tasks(client: Any, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    """Runs of quick items, each to be one task of the cluster."""
     n_threads = max(len(threads_of(client)), 1)  # A batch system may not have started any worker yet.
-    size = min(max(len(blocks) // (_LEAST_TASKS_PER_THREAD * n_threads), 1), _MOST_BLOCKS_IN_TASK)
-    tasks = (blocks[start : start + size] for start in range(0, len(blocks), size))
-    return chain.from_iterable(cluster_map(client, partial(_on_blocks, function, source), tasks))
+    size = min(max(len(items) // (_LEAST_TASKS_PER_THREAD * n_threads), 1), _MOST_ITEMS_IN_TASK)
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _on_blocks(function: Callable[[Block], Result], source: GeneSource, blocks: Sequence[IntArray]) -> list[Result]:

@@ -13,6 +13,7 @@ from svgenes._engine.all_genes import AllGenes, gene_blocks
 from svgenes._engine.executor import map_blocks
 from svgenes._engine.own_genes import only_own_genes
 from svgenes._engine.permutation import Permutations, effective_spots
+from svgenes._engine.sections import LINEAR_SPOTS, QUADRATIC_SPOTS, Advance, map_sections
 from svgenes._model.source import GeneSource, SectionData
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import gene_sums
@@ -57,20 +58,14 @@ def run_method(
     pieces: Sequence[SectionData],
     roles: GeneRoles,
     n_perms: int | None,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> list[Outcome]:
     """Run the method on each piece alone. ``advance`` is told each step's share of all the work."""
-    n_spots = sum(piece.section.n_spots for piece in pieces)
-    outcomes = []
-    for piece in pieces:
-        weight = piece.section.n_spots / n_spots
-        try:
-            _check_layout(method, piece.section)
-            outcomes.append(_run_both(method, piece, roles, n_perms, partial(_scaled, advance, weight)))
-        except UntestableSectionError as error:
-            status = np.where(roles.wanted, str(error), MASKED).astype(object)
-            columns = {"status": status, "score": np.full(len(status), np.nan)}
-            outcomes.append(Outcome(piece, columns, skipped=str(error)))
+    most_spots = LINEAR_SPOTS if method.info.family == "multiscale" else QUADRATIC_SPOTS
+    outcomes = map_sections(
+        partial(_run_or_skip, method, roles, n_perms), pieces, most_spots=most_spots, advance=advance
+    )
+    outcomes = [replace(outcome, piece=piece) for piece, outcome in zip(pieces, outcomes)]
     if all(outcome.skipped for outcome in outcomes):
         where = f" any of the {len(pieces)} parts" if len(pieces) > 1 else " these data"
         raise UntestableSectionError(f"{method.info.key} cannot test{where}: {outcomes[0].skipped}.")
@@ -82,9 +77,20 @@ def run_method(
     return outcomes
 
 
-def _run_both(
-    method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Callable[[float], None]
+def _run_or_skip(
+    method: Method, roles: GeneRoles, n_perms: int | None, piece: SectionData, advance: Advance
 ) -> Outcome:
+    try:
+        _check_layout(method, piece.section)
+        outcome = _run_both(method, piece, roles, n_perms, advance)
+    except UntestableSectionError as error:
+        status = np.where(roles.wanted, str(error), MASKED).astype(object)
+        outcome = Outcome(piece, {"status": status, "score": np.full(len(status), np.nan)}, skipped=str(error))
+    # A worker would send the published piece back with its genes.
+    return replace(outcome, piece=replace(piece, published=None))
+
+
+def _run_both(method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Advance) -> Outcome:
     """With a misleading preprocessing of its own, a method gives its published statistic and, run again, its calls."""
     if piece.published is None:
         return _run_piece(method, piece, roles, n_perms, advance, dict)
@@ -96,7 +102,10 @@ def _run_both(
 
 
 def _with_published(published: Columns, adjusted: Columns) -> Columns:
-    columns = adjusted | {name: values for name, values in published.items() if name in adjusted}
+    # The second run may skip columns that only describe; but if it tested nothing, the first must not make the calls.
+    is_tested = (adjusted["status"] == OK).any()
+    kept = {name for name in published if name in adjusted or (is_tested and not name.endswith(_DECIDING))}
+    columns = adjusted | {name: values for name, values in published.items() if name in kept}
     was_emptied = np.isin(adjusted["status"], ["all zero", "constant"]) & (published["status"] == OK)
     adjusted = adjusted | {"status": np.where(was_emptied, "too few counts", adjusted["status"])}
     if "group_effect" in adjusted:  # A fold change must point the way that its call does.
@@ -112,7 +121,7 @@ def _with_published(published: Columns, adjusted: Columns) -> Columns:
     return columns
 
 
-def _scaled(advance: Callable[[float], None], weight: float, share: float) -> None:
+def _scaled(advance: Advance, weight: float, share: float) -> None:
     advance(weight * share)
 
 
@@ -132,7 +141,7 @@ def _run_piece(
     piece: SectionData,
     roles: GeneRoles,
     n_perms: int | None,
-    advance: Callable[[float], None],
+    advance: Advance,
     to_show: Callable[[Columns], Columns] | None,
 ) -> Outcome:
     """``to_show`` makes the columns that users will see; without it the run is only a step towards another."""
@@ -152,7 +161,7 @@ def _run_steps(
     source: GeneSource,
     roles: GeneRoles,
     n_perms: int | None,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> tuple[Any, Columns, list[Exception]]:
     """Return the method's state, its columns for every gene of the matrix, and what it raised on single genes."""
     section = piece.section

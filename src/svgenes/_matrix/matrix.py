@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 from uuid import uuid4
 
@@ -22,6 +23,7 @@ from svgenes._matrix.summary import RowSummary, StripeSummary, join_summaries, s
 from svgenes._matrix.transpose import GenesInMemory, SpotOrder, compressed_rows, offsets_of, transpose_rows
 from svgenes._model.source import GeneSource, Opener
 from svgenes._runtime.scratch import ScratchFolder
+from svgenes._runtime.threads import at_most_threads
 from svgenes._types import Array, BoolArray, FloatArray, IntArray
 
 #: Sections stay in memory by gene, for a second pass, while they have at most this many values in all.
@@ -33,6 +35,7 @@ class Matrix(ABC):
 
     def __init__(self, storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> None:
         self.storage, self.used, self.counted, self.n_jobs = storage, used, counted, n_jobs
+        self._lock = Lock()
         self.summary = _without_broken_genes(self._first_pass(), storage, used, counted, n_jobs)
 
     @abstractmethod
@@ -42,6 +45,15 @@ class Matrix(ABC):
     def genes(self, rows: IntArray) -> AbstractContextManager[GeneSource]:
         """Open these rows, in this order, for reading by gene."""
         return self.openers([rows])[0]()
+
+    def _for_all_sections(self, sort: Callable[[], Sequence[GeneSource]]) -> Callable[[], Sequence[GeneSource]]:
+        """The first section to be opened sorts them all, on the threads of the others, which wait for it."""
+
+        def alone() -> Sequence[GeneSource]:
+            with self._lock, at_most_threads(self.n_jobs):
+                return sort()
+
+        return alone
 
     def _first_pass(self) -> RowSummary:
         return _summarise(self.storage, self.used, self.counted, self.n_jobs)
@@ -176,7 +188,7 @@ class _ByGene(Matrix):
     """Finding one section's entries takes a pass over all of them, so all sections are sorted together."""
 
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:
-        sources = cache(partial(self._sort, sections))
+        sources = self._for_all_sections(cache(partial(self._sort, sections)))
         return [partial(_open_one, sources, number) for number in range(len(sections))]
 
     def _sort(self, sections: Sequence[IntArray]) -> Sequence[GeneSource]:
@@ -212,7 +224,8 @@ class _OnDisk(Matrix):
                 self._first_pass()
             return bands_in(self.folder.path)
 
-        return [partial(_open_one, sources, number) for number in range(len(sections))]
+        shared = self._for_all_sections(sources)
+        return [partial(_open_one, shared, number) for number in range(len(sections))]
 
     def _first_pass(self) -> RowSummary:
         self.folder = ScratchFolder()

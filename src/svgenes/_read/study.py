@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 
 from svgenes._checks import require_choice
 from svgenes._engine.run import GeneRoles
+from svgenes._engine.sections import Advance, map_sections, with_threads
 from svgenes._matrix.matrix import Matrix, layers_with_counts, read_matrix
 from svgenes._model.section import LEAST_GENES_FOR_DEPTH, DepthSource
 from svgenes._model.source import SectionData
@@ -131,28 +133,16 @@ class _Modality:
 
     def _cut(self, parts: list[SectionRows], stored: Matrix) -> list[SectionData]:
         layout, needs = self.reader.layout, self.reader.needs
-        table, selection = layout.table, layout.selection
-        is_plain = not (needs.prefers_counts or needs.published)
-        is_too_few = self.counted.sum() < LEAST_GENES_FOR_DEPTH and self.earlier is None
-        takes_as_given = selection.values == "auto" and (is_too_few or selection.size_factors is None)
-        if is_plain or (takes_as_given and (is_too_few or not needs.counts_for)):
-            values = as_given(stored)
-        else:
-            values = understand_values(table, selection, stored)
-        # A published method reads normalised values as they are, unless it can do nothing with them.
-        theirs = values if values.were_amounts or needs.prefers_counts else as_given(stored)
-        if needs.counts_for and not theirs.matrix.summary.is_counts:
-            require_counts(table, selection.layer, needs.counts_for)
-        is_automatic = selection.size_factors in {"auto", "published"}
-        if is_plain or (
-            needs.published and is_automatic and (selection.size_factors != "auto" or not values.is_counts)
-        ):
+        size_factors = layout.selection.size_factors
+        is_automatic = size_factors in {"auto", "published"}
+        values, theirs = self._values(stored)
+        keeps_own_depth = size_factors == "published" or (is_automatic and not values.is_counts)
+        if self._is_plain or (needs.published and keeps_own_depth):
             return self._described(self._pieces(parts, theirs, None), theirs)
         if needs.published and not is_automatic and not values.is_counts:
             values = theirs
 
-        recorded = (self.earlier or depth_of_dropped_genes(table, values.matrix)) if is_automatic else None
-        recorded = recorded if values.is_counts else None
+        recorded = self._recorded(values) if is_automatic else None
         plain = self._pieces(parts, values, recorded)
         settled = self._settled(plain, values, recorded)
         if not needs.published:
@@ -163,6 +153,29 @@ class _Modality:
             return self._described(settled, values)
         published = plain if theirs is values and recorded is None else self._pieces(parts, theirs, None)
         return self._described(list(map(self._for_published, published, settled)), theirs, recorded)
+
+    @property
+    def _is_plain(self) -> bool:
+        return not (self.reader.needs.prefers_counts or self.reader.needs.published)
+
+    def _values(self, stored: Matrix) -> tuple[Values, Values]:
+        """The values that set the depth, and those that a published method is given."""
+        layout, needs = self.reader.layout, self.reader.needs
+        table, selection = layout.table, layout.selection
+        is_too_few = self.counted.sum() < LEAST_GENES_FOR_DEPTH and self.earlier is None
+        needs_no_depth = is_too_few or (selection.size_factors is None and not needs.counts_for)
+        is_as_given = self._is_plain or (selection.values == "auto" and needs_no_depth)
+        values = as_given(stored) if is_as_given else understand_values(table, selection, stored)
+        # A published method reads normalised values as they are, unless it can do nothing with them.
+        theirs = values if values.were_amounts or needs.prefers_counts else as_given(stored)
+        if needs.counts_for and not theirs.matrix.summary.is_counts:
+            require_counts(table, selection.layer, needs.counts_for)
+        return values, theirs
+
+    def _recorded(self, values: Values) -> RecordedDepth | None:
+        if not values.is_counts:
+            return None
+        return self.earlier or depth_of_dropped_genes(self.reader.layout.table, values.matrix)
 
     def _pieces(self, parts: list[SectionRows], values: Values, recorded: RecordedDepth | None) -> list[SectionData]:
         source, factors = self._size_factors(values, recorded)
@@ -196,9 +209,8 @@ class _Modality:
             recorded=recorded,
             is_whole=summary.is_counts and values.kind != "intensities",
         )
-        settled = []
-        for piece in map(depth.settle, pieces):
-            section = piece.section
+        settled = map_sections(partial(_settle, depth), pieces)
+        for section in (piece.section for piece in settled):
             if values.kind == "corrected" and is_distorted(section):
                 raise ValueError(
                     f"The values are {values.found}, and that correction has left a pattern in the totals, so flat "
@@ -207,10 +219,7 @@ class _Modality:
             if section.controls is not None:
                 self.choices["n_control_probes"] = section.controls.shape[1]
                 self.notes[f"the background is measured by {section.controls.shape[1]} control probes"] = None
-            if section.controls is not None or depth.fields is not None:
-                piece = replace(piece, follow_tiles=Tiles.of(section, depth.fields))
-            settled.append(piece)
-        return settled
+        return [with_threads(piece, self.reader.n_jobs) for piece in settled]
 
     def _for_published(self, published: SectionData, settled: SectionData) -> SectionData:
         piece = for_published_method(published, settled, self.reader.needs)
@@ -235,3 +244,10 @@ class _Modality:
         if recorded is not None:
             self.notes[f"genes were dropped, so the depth comes from {recorded.origin}"] = None
         return pieces
+
+
+def _settle(depth: DepthReader, piece: SectionData, advance: Advance) -> SectionData:
+    piece = depth.settle(piece)
+    if piece.section.controls is None and depth.fields is None:
+        return piece
+    return replace(piece, follow_tiles=Tiles.of(piece.section, depth.fields))

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _interrupted: ContextVar[threading.Event | None] = ContextVar("interrupted", default=None)
+_most_threads: ContextVar[int] = ContextVar("most_threads", default=sys.maxsize)
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -41,6 +42,16 @@ def stop_if_interrupted() -> None:
         raise CancelledError
 
 
+@contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    """Hold :func:`thread_map` to a share of the call's threads, while other work has the rest."""
+    token = _most_threads.set(count)
+    try:
+        yield
+    finally:
+        _most_threads.reset(token)
+
+
 def thread_map(function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int) -> Iterator[Result]:
     """Yield ``function(item)`` in order, with only a few results held at a time."""
 
@@ -48,7 +59,8 @@ def thread_map(function: Callable[[Item], Result], items: Iterable[Item], n_jobs
         stop_if_interrupted()
         return function(item)
 
-    if n_jobs == 1:
+    n_jobs = min(n_jobs, _most_threads.get(), len(items) if isinstance(items, Sized) else n_jobs)
+    if n_jobs <= 1:
         yield from map(checked, items)
         return
     pool = ThreadPoolExecutor(n_jobs)
