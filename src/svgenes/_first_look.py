@@ -8,9 +8,9 @@ from svgenes import tl
 from svgenes._checks import suggest
 from svgenes._read.container import table_of
 from svgenes._read.selection import Data
+from svgenes._read.vocabulary import squeezed
 from svgenes._results.store import read_runs
 from svgenes._runtime.messages import report
-from svgenes.io._plain import plain_name
 
 #: The arguments that say where the data are, which every tool takes.
 _DATA_ARGUMENTS = ("layer", "spatial_key", "table_key", "coordinate_system", "mask_obs", "library_key")
@@ -47,7 +47,7 @@ def first_look(data: Data, given: Mapping[str, Any]) -> list[str]:
                 report(notes[-1])
 
     def column_step(question: str, what: str, tool: Callable[..., Any], argument: str, *others: str) -> None:
-        usual = [name for name in table.obs.columns if plain_name(name) in _USUAL_COLUMNS.get(argument, ())]
+        usual = [name for name in table.obs.columns if squeezed(name) in _USUAL_COLUMNS.get(argument, ())]
         if argument in given:
             step(question, what, tool, argument, *others)
         elif usual and question not in answered:

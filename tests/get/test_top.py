@@ -103,3 +103,10 @@ def test_twelve_genes_cover_the_cortex():
     svg.tl.detect(adata)
     shares = pd.DataFrame(adata[:, svg.get.top(adata).index].X.toarray() / np.asarray(adata.X.sum(axis=1)))
     assert shares.groupby(adata.obs["layer"].to_numpy()).mean().idxmax().nunique() >= 5
+
+
+def test_a_run_that_tested_nothing_says_why(adata):
+    adata.X = sparse.hstack([adata.X[:, :-3], sparse.csr_matrix((adata.n_obs, 3))], format="csr")
+    svg.tl.detect(adata, mask_var=np.arange(adata.n_vars) >= adata.n_vars - 3)
+    with pytest.raises(ValueError, match="tested no gene.*masked: 146"):
+        svg.get.top(adata)

@@ -278,3 +278,13 @@ def test_real_folders(name, shape):
         import scanpy as sc
 
         assert (sc.read_10x_h5(path, gex_only=False).X != adata.X).nnz == 0
+
+
+def test_a_file_whose_sections_are_unclear_can_still_be_read(tmp_path):
+    adata = svg.datasets.simulate(300, 20, n_sections=2)
+    del adata.obs["section"]
+    adata.obs[["x", "y"]] = coords = adata.obsm.pop("spatial")
+    adata.write_h5ad(tmp_path / "in.h5ad")
+    with pytest.raises(ValueError, match="library_key"):
+        svg.tl.detect(adata)
+    np.testing.assert_array_equal(svg.io.read(tmp_path / "in.h5ad").obsm["spatial"], coords)

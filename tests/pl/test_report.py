@@ -237,3 +237,18 @@ def test_in_a_browser(reported, browser, width):
     requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
     ours = [request["request"]["url"] for request in requests if request["documentURL"] == path.as_uri()]
     assert {url for url in ours if not url.startswith("data:")} == {path.as_uri()}
+
+
+def test_sections_that_were_inferred_are_not_taken_for_a_runs_own_labels(tmp_path):
+    adata = svg.datasets.simulate(400, 60, n_sections=2)
+    adata.obsm["spatial"][:, 0] += 5 * np.ptp(adata.obsm["spatial"]) * adata.obs.pop("section").cat.codes
+    svg.tl.detect(adata)
+    adata.uns["svg_section_colors"] = ["red", "blue"]
+    svg.tl.modules(adata)
+    svg.tl.domain_markers(adata, 4)
+    svg.pl.report(adata, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "divided into 4 domains" in page
+    assert "2 different labels" not in page
+    assert adata.obs["svg_section"].nunique() == 2
+    assert adata.uns["svg_section_colors"] == ["red", "blue"]

@@ -69,7 +69,8 @@ def _results_to_build_on(call: Call, inputs: Inputs) -> pd.DataFrame:
         run, positions = runs[key], found[key]
     else:
         request = Request(resolve(DEFAULT_METHOD, category_of(selection), {}), selection)
-        key = call.keep(request.default_key, whole.test(request, inputs if whole is call else None, share=0))
+        read = inputs if whole is call else whole.read(request.needs, quietly=True)
+        key = call.keep(request.default_key, whole.test(request, read, share=0))
         run, positions = call.runs_on_the_way[key], np.arange(len(inputs.genes))
     logger.info("Using the genes of the run %r.", key)
     call.choices["genes_from"] = key

@@ -9,12 +9,11 @@ from scipy import sparse
 
 from svgenes._call.call import Call
 from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
-from svgenes._call.reading import read_inputs
 from svgenes._checks import require_choice, require_number
+from svgenes._read.annotations import as_labels
 from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
 from svgenes._read.study import Inputs
-from svgenes._results.outputs import as_labels
 from svgenes._results.run import Result
 from svgenes._space.order import spatial_order
 from svgenes._tools.domain_count import domain_evidence
@@ -141,7 +140,7 @@ def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     testing = held_out_spots(call.spots)
     half = call.on_spots(~testing)
     halves: tuple[list[Neighborhoods], list[Neighborhoods]] = [], []
-    for section, block in zip(*read_sections(inputs, _genes(half, read_quietly(half), afresh=True))):
+    for section, block in zip(*read_sections(inputs, _genes(half, half.read(quietly=True), afresh=True))):
         is_held = testing[section.rows]
         if min(is_held.sum(), (~is_held).sum()) > 1:
             for nodes, kept in zip(halves, (~is_held, is_held)):
@@ -150,11 +149,6 @@ def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     if not halves[0]:
         raise ValueError("No section has enough distinct positions to choose the number of domains.")
     return domain_evidence(*halves)
-
-
-def read_quietly(call: Call, needs: Needs | None = None) -> Inputs:
-    """Read part of the spots without a message, as the user has been told about the whole."""
-    return read_inputs(call.spots, needs, seed=call.seed, n_jobs=call.n_jobs)
 
 
 def held_out_spots(spots: Spots) -> BoolArray:

@@ -1,6 +1,6 @@
 """Results with a value per spot or per gene, as they are written to ``obs``, ``var`` and ``obsm``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -11,12 +11,6 @@ from anndata import AnnData
 from svgenes._read.annotations import column, read_labels
 from svgenes._results.run import Run
 from svgenes._results.store import stored_runs
-from svgenes._types import IntArray
-
-
-def as_labels(codes: IntArray, names: Sequence[str]) -> pd.Categorical:
-    """Labels as scanpy keeps them; -1 is missing."""
-    return pd.Categorical.from_codes(codes, pd.Index(names, dtype=object))
 
 
 def partition_digest(labels: pd.Categorical | pd.Series) -> str:

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._read.annotations import column, read_labels, read_proportions
-from svgenes._results.outputs import as_labels
+from svgenes._read.annotations import as_labels, column, read_labels, read_proportions
 from svgenes._results.run import Run, RunInfo
 
 _FIELDS = {"scores": "score", "pvals": "pval", "pvals_adj": "padj", "logfoldchanges": "log2_fold_change"}

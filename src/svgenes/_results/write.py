@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -51,12 +53,19 @@ def write_result(
         add_runs(table, key, Run(params, result.tables), on_the_way or {})
     for frame, columns in ((table.obs, result.obs), (table.var, result.var)):
         for name, values in columns.items():
+            colours = f"{name}_colors"
+            if colours in table.uns and not (name in frame and _are_same_labels(frame[name], values)):
+                del table.uns[colours]  # They were those of the labels that it replaces.
             frame[name] = values.copy()
-            table.uns.pop(f"{name}_colors", None)  # They were those of the labels that it replaces.
     for name, values in result.obsm.items():
         table.obsm[name] = values.set_axis(table.obs_names) if isinstance(values, pd.DataFrame) else values
     table.uns.update(result.uns)
     return target if copy else None
+
+
+def _are_same_labels(column: Any, values: Any) -> bool:
+    old, new = pd.Categorical(column), pd.Categorical(values)
+    return list(old.categories) == list(new.categories) and np.array_equal(old.codes, new.codes)
 
 
 def _check_names(sdata: Data, table: AnnData, result: Result) -> None:

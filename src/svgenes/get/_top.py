@@ -90,9 +90,12 @@ def shortlist(
     """
     if "genes" not in run.tables:
         raise ValueError(f"This run of svg.tl.{run.info.function} has no table of genes.")
-    names = run.tables["genes"].index
+    names = (genes := run.tables["genes"]).index
+    if genes["rank"].isna().all():
+        reasons = ", ".join(f"{reason}: {n:,}" for reason, n in genes["status"].value_counts().items() if n)
+        raise ValueError(f"This run tested no gene, so there is none to list ({reasons}).")
     positions = positions_now(table_of(data, table_key), names) if run.info.of_genes else np.arange(len(names))
-    if not (positions[run.tables["genes"]["rank"].notna()] >= 0).any():
+    if not (positions[genes["rank"].notna()] >= 0).any():
         raise ValueError(ALL_GONE)
     listable = {group: _listable(rows, group) for group, rows in _by_group(run, positions, groups)}
     significant = {group: rows[rows["significant"]] for group, rows in listable.items()}

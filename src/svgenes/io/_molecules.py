@@ -15,10 +15,11 @@ from scipy import sparse
 
 from svgenes._checks import require_number
 from svgenes._read.container import is_spatialdata
+from svgenes._read.vocabulary import squeezed
 from svgenes._types import Array, FloatArray, IntArray
 from svgenes.io._containers import open_hdf5
 from svgenes.io._delimited import TextTable
-from svgenes.io._plain import named_axes, plain_name
+from svgenes.io._plain import named_axes
 from svgenes.io._sample import as_names, describe_source, labelled
 
 _GENE_COLUMNS = ("featurename", "target", "genename", "gene", "geneid", "genesymbol", "genes", "feature", "name")
@@ -117,7 +118,7 @@ def holds_molecules(columns: Iterable[str]) -> bool:
 
 
 def _named(columns: Iterable[Any], names: Iterable[str]) -> Any:
-    by_name = {plain_name(name): name for name in columns}
+    by_name = {squeezed(name): name for name in columns}
     return next((by_name[name] for name in names if name in by_name), None)
 
 

@@ -8,6 +8,7 @@ import anndata
 import pandas as pd
 from anndata import AnnData
 
+from svgenes._read.vocabulary import squeezed
 from svgenes.io._containers import holds_anndata
 from svgenes.io._delimited import TextTable, read_frame
 from svgenes.io._matrices import read_count_table, read_matrix
@@ -36,14 +37,9 @@ _AXES = (
 )
 
 
-def plain_name(name: object) -> str:
-    """A column's name in lower case and without punctuation."""
-    return re.sub(r"[\W_]", "", str(name)).lower()
-
-
 def named_axes(columns: Any) -> list[Any]:
     """The columns that hold x, y and perhaps z, going by their names; empty if there are none."""
-    by_name = {plain_name(name): name for name in columns}
+    by_name = {squeezed(name): name for name in columns}
     axes = next((axes for axes in _AXES if axes[0] in by_name and axes[1] in by_name), ())
     return [by_name[axis] for axis in axes if axis in by_name]
 

@@ -88,7 +88,10 @@ def read(
     table = table_of(data, table_key)
     if not is_spatialdata(data) and "spatial" in table.obsm:
         return table
-    spots = read_layout(data, Selection(table_key=table_key))
+    try:
+        spots = read_layout(data, Selection(table_key=table_key))
+    except ValueError:  # Which column holds the sections is for the tools to ask.
+        spots = read_layout(data, Selection(table_key=table_key, library_key=False))
     images = {
         part.library or Path(path).stem: image_entry(image.pixels, image.to_coords, spots.coords[part.rows])
         for part in spots.parts

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from svgenes._read.annotations import as_labels
 from svgenes._read.platforms import UNIT_KEY
 from svgenes._runtime.messages import report
 from svgenes.io._delimited import as_numbers
@@ -102,8 +103,7 @@ def _storable(column: pd.Series) -> Any:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy()
     # Categories of plain objects are the one form of text with gaps that every anndata version can save.
-    codes, labels = pd.factorize(column.astype(object).map(str, na_action="ignore"), sort=True)
-    return pd.Categorical.from_codes(codes, pd.Index(labels, dtype=object))
+    return as_labels(*pd.factorize(column.astype(object).map(str, na_action="ignore"), sort=True))
 
 
 def labelled(matrix: Any, spots: Any, genes: Any, **gene_columns: Any) -> AnnData:

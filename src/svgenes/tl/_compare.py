@@ -16,6 +16,7 @@ from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
 from svgenes._model.questions import Question
 from svgenes._model.source import SectionData
+from svgenes._read.annotations import as_labels
 from svgenes._read.replicates import Replicates, read_replicates
 from svgenes._read.selection import Data, Mask, Selection, ValueKind
 from svgenes._results.run import Result
@@ -219,7 +220,7 @@ def _compared(measured: Result, design: Replicates, control: BoolArray, rule: Si
         columns["effect"] = levels[:, 1] - levels[:, 0]
         label = f"log2 ratio of spatial variance, {design.conditions[1]} / {design.conditions[0]}"
 
-    condition = pd.Categorical.from_codes(design.condition[replicate], pd.Index(design.conditions, dtype=object))
+    condition = as_labels(design.condition[replicate], design.conditions)
     n_conditions = len(design.conditions)
     conditions = {
         "gene": libraries["gene"].array.take(np.tile(np.arange(len(genes)), n_conditions)),

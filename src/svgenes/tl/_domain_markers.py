@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from svgenes._call.call import Call
-from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, held_out_spots, read_quietly
+from svgenes._call.clustering import DOMAIN_KEY, Clustering, DomainCount, DomainMethod, held_out_spots
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._engine.significance import SignificanceRule
@@ -103,7 +103,7 @@ class DomainMarkers(Tool):
         call.read()  # Tells the user what is made of the whole object.
         testing = held_out_spots(spots)
         half = call.on(replace(spots, used=spots.used & ~testing, selection=replace(spots.selection, mask_var=None)))
-        drawing = self.clustering.draw(half, read_quietly(half, self.clustering.needs), afresh=True)
+        drawing = self.clustering.draw(half, half.read(self.clustering.needs, quietly=True), afresh=True)
         codes = drawing.codes.copy()
         if not codes.max():
             raise ValueError("The tissue shows no spatial structure, so it has one domain and no markers.")
@@ -115,7 +115,7 @@ class DomainMarkers(Tool):
         known: dict[str, Any] = {"selection": self.request.selection, "domains": Labels(codes, names), "groups": names}
         held = call.on(replace(spots, used=testing & (codes >= 0), **known))
         # These labels never saw the held-out counts, so there is no need to hold out half of them again.
-        inputs = read_quietly(held, replace(self.request.needs, tests_domains=False))
+        inputs = held.read(replace(self.request.needs, tests_domains=False), quietly=True)
         result = held.test(self.request, inputs, share=0.3)
         params = drawing.record.params | {"domain_method": self.clustering.method} | result.params
         return Result(result.tables | drawing.record.tables, params, obs=drawing.columns(name, spots), drawn=name)

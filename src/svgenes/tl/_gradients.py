@@ -13,6 +13,7 @@ from svgenes._engine.run import Outcome, run_method
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
 from svgenes._model.questions import Question
+from svgenes._read.annotations import as_labels
 from svgenes._read.axis import StandIns, read_axis
 from svgenes._read.one_cell_type import read_spots
 from svgenes._read.replicates import Replicates, read_replicates
@@ -264,7 +265,7 @@ class _Tables:
         }
         if len(by_condition) > 1:
             codes = np.arange(len(by_condition)).repeat(n_rows)
-            table["condition"] = pd.Categorical.from_codes(codes, pd.Index(list(by_condition), dtype=object))
+            table["condition"] = as_labels(codes, list(by_condition))
         values = np.array([(each.means, each.errors, each.smoothed[0]) for each in by_condition.values()])
         for name, own in zip(("mean", "se", "fitted"), np.moveaxis(values[..., filled], 1, 0)):
             table[name] = (own * depth).astype(np.float32).ravel()

@@ -18,10 +18,9 @@ from svgenes._engine.run import MASKED
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
 from svgenes._model.questions import Question
-from svgenes._read.annotations import gene_positions
+from svgenes._read.annotations import as_labels, gene_positions
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
-from svgenes._results.outputs import as_labels
 from svgenes._results.run import Result
 from svgenes._tools.expression import Expression
 from svgenes._tools.modules import Patches, find_modules, pattern_vectors, unit_rows

@@ -154,7 +154,7 @@ class NegativeControl(Tool):
                 else:
                     counts = redraw_flat(inputs, spots.proportions if kind == CELL_TYPES else None, random, call.n_jobs)
                 flat = call.on(with_counts(call.spots, counts))
-                runs[kind] = flat.test(request, flat.read(needs), share=share)
+                runs[kind] = flat.test(request, flat.read(needs, quietly=True), share=share)
             else:
                 logger.warning("The null copy %r needs raw counts and is left out; pass them with layer=.", kind)
         params = {"nulls": list(runs)[1:], **labels}

@@ -7,14 +7,12 @@ import pandas as pd
 
 from svgenes._call.call import Call
 from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
-from svgenes._call.clustering import read_quietly
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._model.questions import Question
-from svgenes._read.annotations import LabelKey, Labels, read_colours
+from svgenes._read.annotations import LabelKey, Labels, as_labels, read_colours
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
-from svgenes._results.outputs import as_labels
 from svgenes._results.run import Result
 from svgenes._runtime.messages import report
 from svgenes._tools.neighborhoods import Neighborhoods
@@ -108,7 +106,7 @@ class Transfer(Tool):
 
     def compute(self, call: Call) -> Result:
         source, labels = self._labelled_reference(call)
-        theirs, ours = read_quietly(source), call.read()
+        theirs, ours = source.read(quietly=True), call.read()
         if theirs.notes:
             report(f"svgenes, of the reference: {'; '.join(theirs.notes)}.")
         genes = _chosen_genes(source, theirs, call, ours)

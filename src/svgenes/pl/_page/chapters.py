@@ -158,7 +158,10 @@ class Chapters:
             chapter.finding = wording.modules(members)
             if len(members) > _MOST_MAPS:
                 chapter.notes.append(f"The {_MOST_MAPS} largest modules are drawn; the workbook lists them all.")
-        for name in dict.fromkeys([run.info.groups_from or "", *wrote["obs"]]):
+        # Any run writes the sections that it inferred, and the polygons that it was given, as columns too.
+        sections = run.params.get("library_key")
+        own = [name for name in wrote["obs"] if name != sections and not name.startswith("svg_in_")]
+        for name in dict.fromkeys([run.info.groups_from or "", *own]):
             if name not in table.obs.columns:
                 continue
             if name != run.info.groups_from and pd.api.types.is_float_dtype(table.obs[name].dtype):
@@ -166,7 +169,7 @@ class Chapters:
             else:
                 labels = read_labels(table, name, "labels")
                 chapter.maps.append(self.view(key).labels(name, labels))
-                if name in wrote["obs"]:
+                if name in own:
                     chapter.finding = wording.divided(run, len(labels.names))
         frames = [table.obsm[name] for name in wrote["obsm"] if isinstance(table.obsm.get(name), pd.DataFrame)]
         # Of calls and the smooth values behind them, the values say more.

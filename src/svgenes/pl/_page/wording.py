@@ -80,6 +80,9 @@ NULL_NAMES = {
     "shuffled": "Spots shuffled",
     "depth": "Only depth varies",
     "cell_types": "Only depth and cell types vary",
+    "spillover": "Molecules spill into neighbours",
+    "background": "Background as the controls show it",
+    "proportion_error": "Errors in the proportions",
 }
 _LIBRARIES = ("anndata", "numpy", "scipy", "numba")
 
@@ -272,7 +275,7 @@ def methods_paragraph(runs: Mapping[str, Run], source: str | None) -> str:
         )
     libraries = listed([f"{name} {version(name)}" for name in _LIBRARIES])
     text.append(
-        "Data were held in AnnData objects (Virshup et al. 2024, Journal of Open Source Software 9:4371). "
+        "Data were held in AnnData objects (Virshup et al. 2024, doi:10.21105/joss.04371). "
         f"This report was made under Python {platform.python_version()} with {libraries}."
     )
     return " ".join(text)
@@ -315,9 +318,5 @@ def _cited(run: Run) -> str:
         classes = classes_of(str(run.info.method))
     except ValueError:  # A user's own method.
         return f"{run.info.title} ("
-    citation = next(iter(classes.values())).info.citation
-    return (
-        f"the {run.info.title.lower()} score test ("
-        if citation == "This package"
-        else f"{run.info.title} ({citation}; "
-    )
+    info = next(iter(classes.values())).info
+    return f"{run.info.title} ({info.citation}; " if info.is_published else f"the {run.info.title.lower()} score test ("
