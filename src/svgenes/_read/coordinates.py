@@ -1,8 +1,8 @@
 """Where the spots are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ _COLUMNS: tuple[str, ...] = (
     "imagecol",
 )
 _COLUMNS += ("sdimx", "xcoord", "coordx", "spatialx", "xspatial", "xposition", "positionx", "xpos", "posx", "xlocation")
-_COLUMNS += ("locationcenterx", "xum", "xpixel", "pixelx", "x", "centerxlocalpx")
+_COLUMNS += ("locationcenterx", "xum", "xµm", "xpixel", "pixelx", "spatial1", "x", "centerxlocalpx")
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,18 +117,25 @@ def _under_names(
     for key in (present[name] for name in entries if name in present):
         if len(table.obsm[key].shape) == 2 and table.obsm[key].shape[1] in {2, 3}:
             yield f"obsm[{key!r}]", _entry(table, key)
-    present = {squeezed(name): name for name in table.obs.columns}
-    for x in (name for name in columns if name in present):
+    for names in named_axes(table.obs.columns, columns):
+        axes = [pd.to_numeric(np.asarray(column(table, name, name)), errors="coerce") for name in names]
+        # A z with few values numbers the planes of one thin section.
+        n_axes = 3 if len(axes) == 3 and len(pd.unique(axes[2])) > 50 else 2
+        yield f"obs[{names[:n_axes]}]", np.column_stack(axes[:n_axes]).astype(float)
+
+
+def named_axes(columns: Iterable[Any], known: tuple[str, ...] = _COLUMNS) -> Iterator[list[Any]]:
+    """Each set of columns that holds x, y and perhaps z, going by their names, best first."""
+    present = {squeezed(name): name for name in columns}
+    for x in (name for name in known if name in present):
         others = [x.replace("col", "row")] if "col" in x else [_with_axis(x, axis) for axis in "yz"]
         if others[0] in present:
-            names = [present[name] for name in (x, *others) if name in present]
-            axes = [pd.to_numeric(np.asarray(column(table, name, name)), errors="coerce") for name in names]
-            # A z with few values numbers the planes of one thin section.
-            n_axes = 3 if len(axes) == 3 and len(pd.unique(axes[2])) > 50 else 2
-            yield f"obs[{names[:n_axes]}]", np.column_stack(axes[:n_axes]).astype(float)
+            yield [present[name] for name in (x, *others) if name in present]
 
 
 def _with_axis(name: str, axis: str) -> str:
+    if name == "spatial1":
+        return f"spatial{'xyz'.index(axis) + 1}"
     return name[:-1] + axis if name == "pixelx" else name.replace("x", axis, 1)
 
 
