@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import anndata as ad
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -22,6 +23,7 @@ from scipy import sparse
 import svgenes as svg
 import tissues
 from svgenes._matrix import storage, transpose
+from svgenes._matrix.lazy import file_behind
 from svgenes._matrix.matrix import layers_with_counts, read_gene_columns, read_matrix
 from svgenes.methods import Info, Method
 
@@ -39,6 +41,7 @@ def small_stripes(monkeypatch):
     monkeypatch.setattr(storage, "DISK_STRIPE", 1500)
     monkeypatch.setattr(storage, "MEMORY_STRIPE", 300)
     monkeypatch.setattr(transpose, "TILE_SIZE", 1)
+    monkeypatch.setattr("svgenes._matrix.matrix._MOST_LOADED", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +49,11 @@ def scratch(tmp_path, monkeypatch):
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("SVGENES_SCRATCH", str(folder))
     return folder
+
+
+@pytest.fixture(params=["loaded", "spilled"])
+def either_route(request, monkeypatch):
+    monkeypatch.setattr("svgenes._matrix.matrix._MOST_LOADED", 0 if request.param == "spilled" else 10**9)
 
 
 def untidy(layout, dense):
@@ -114,6 +122,7 @@ def counts(shape=(150, 70), dtype=np.float32, seed=0):
     return (rng.poisson(rng.gamma(0.5, 2, shape[1]), shape) * (rng.random((shape[0], 1)) < 0.9)).astype(dtype)
 
 
+@pytest.mark.usefixtures("either_route")
 @pytest.mark.parametrize("form", IN_MEMORY)
 def test_forms(form):
     dense = counts()
@@ -130,6 +139,7 @@ def test_types(form, dtype):
     assert_reads(ad.AnnData(IN_MEMORY[form](dense)), dense)
 
 
+@pytest.mark.usefixtures("either_route")
 @pytest.mark.parametrize("form", ["csr", "csc", "dask csr"])
 @pytest.mark.parametrize("value", [2**16, 2**24 + 1])
 def test_values_that_a_smaller_type_would_spoil(form, value):
@@ -188,6 +198,7 @@ def saved(adata, how, folder):
     return ad.experimental.read_lazy(h5py.File(folder / "data.h5ad"))
 
 
+@pytest.mark.usefixtures("either_route")
 @pytest.mark.parametrize("how", ["backed", "zarr", "lazy h5ad", "lazy zarr"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_files_give_the_answer_of_memory(layout, how, tmp_path, scratch):
@@ -214,6 +225,17 @@ def test_copy_of_a_file(how, tmp_path):
     )
     assert "svg" not in on_disk.uns
     assert "spatially_variable" not in on_disk.var.columns
+
+
+@pytest.mark.parametrize("how", ["lazy h5ad", "lazy zarr"])
+def test_only_an_untouched_lazy_matrix_is_read_from_its_file(how, tmp_path):
+    dense = counts()
+    lazy = saved(ad.AnnData(sparse.csr_matrix(dense)), how, tmp_path).X
+    assert file_behind(lazy).n_values == np.count_nonzero(dense)
+    doubled = lazy.map_blocks(lambda chunk: 2 * chunk, meta=lazy._meta)
+    for changed, expected in ((doubled, 2 * dense), (dask.optimize(doubled)[0], 2 * dense), (lazy[::-1], dense[::-1])):
+        assert file_behind(changed) is None
+        assert_reads(ad.AnnData(changed), expected)
 
 
 def test_lazy_layers_with_counts_are_named(tmp_path):

@@ -4,14 +4,18 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import dask
 import numpy as np
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from scipy import sparse
 
-from svgenes._matrix.storage import Storage, stripe_size
+from svgenes._matrix.storage import Storage, storage_in_file, storage_of, stripe_size
 from svgenes._matrix.stripe import Stripe, cuts, dense_stripe, float_type, sparse_stripe
 from svgenes._runtime.cluster import active_client, large_graphs_allowed, result_of, send_once
 from svgenes._runtime.scratch import ScratchFolder, written
@@ -22,6 +26,7 @@ Result = TypeVar("Result")
 
 # Bounds a stripe where the chunks that were sampled are emptier than the rest.
 _LEAST_DENSITY = 1 / 64
+_READER = "make_dask_chunk"
 
 
 class Lazy(Storage):
@@ -35,41 +40,60 @@ class Lazy(Storage):
             task = partial(_run_stripe, function, self.by_gene, folder.path)
             if (client := active_client()) is None:
                 context = copy_context()
-                local = self._tasks(lambda *arguments: context.copy().run(task, *arguments))
-                paths = dask.compute(*local, scheduler="threads", num_workers=n_jobs)
+                local = self._all_stripes(lambda *arguments: context.copy().run(task, *arguments))
+                paths = local.compute(scheduler="threads", num_workers=n_jobs)
             else:
                 shared = send_once(client, task)
                 with large_graphs_allowed():
-                    futures = client.compute(self._tasks(shared))
+                    future = client.compute(self._all_stripes(shared))
                 try:
-                    paths = [result_of(future) for future in futures]
+                    paths = result_of(future)
                 finally:
-                    for future in (*futures, shared):
-                        future.release()
+                    future.release()
+                    shared.release()
             for path in paths:
                 yield pickle.loads(path.read_bytes())
         finally:
             folder.remove()
 
-    def _tasks(self, task: Any) -> list[Any]:
-        chunks = self.node.to_delayed()
-        chunks = chunks.T if self.by_gene else chunks
+    def _all_stripes(self, task: Any) -> Any:
+        """A Delayed for each chunk would bring its own graph, and joining those takes longer than reading."""
+        keys, name = self.node.__dask_keys__(), f"svgenes-stripes-{uuid4().hex}"
+        keys = [list(line) for line in zip(*keys)] if self.by_gene else keys
         edges = np.searchsorted(np.cumsum([0, *self.node.chunks[self.by_gene]]), self.bounds)
-        return [
-            dask.delayed(_call)(task, int(first), chunks[start:end].tolist())
-            for first, start, end in zip(self.bounds, edges, edges[1:])
-        ]
+        stripes: dict[Any, Any] = {
+            (name, first): (_call, task, first, keys[start:end])
+            for first, start, end in zip(self.bounds.tolist(), edges, edges[1:])
+        }
+        graph = HighLevelGraph.from_collections(name, stripes | {name: (list, list(stripes))}, dependencies=[self.node])
+        return Delayed(name, graph)
 
 
-def lazy_storage(array: Any) -> Lazy:
+def lazy_storage(array: Any) -> Storage:
     """Cut along the axis that gives the smaller stripes."""
+    if (stored := file_behind(array)) is not None:
+        return stored
     shape = (int(array.shape[0]), int(array.shape[1]))
     by_gene = bool(max(array.chunks[1]) * shape[0] < max(array.chunks[0]) * shape[1])
     edges = np.cumsum([0, *array.chunks[by_gene]])
     width, size = shape[not by_gene], stripe_size(shape, by_gene, on_disk=True)
-    if sparse.issparse(array._meta) and shape[0] * shape[1] > size:
-        size = int(size / _density(array))
-    return Lazy(array, shape, by_gene, np.unique(edges[cuts(edges * width, size)]), on_disk=True)
+    density = _density(array) if sparse.issparse(array._meta) and prod(shape) > size else 1
+    bounds = np.unique(edges[cuts(edges * width, int(size / density))])
+    return Lazy(array, shape, by_gene, bounds, on_disk=True, n_values=int(density * prod(shape)))
+
+
+def file_behind(array: Any) -> Storage | None:
+    """The matrix that anndata's lazy reader wrapped in this array, if nothing has been done to it since.
+
+    Its Dask chunks are of 1,000 lines, and each unpacks a far larger chunk of the file, which takes ten times as long.
+    """
+    layer, *others = array.dask.layers.values()
+    if others or not array.name.startswith(f"{_READER}-"):
+        return None
+    match getattr(layer, "indices", None):
+        case ((partial(args=(source, str(name))) as reader, None), *_) if reader.func.__name__ == _READER:
+            return storage_in_file(source, name) if isinstance(source, Path) else storage_of(source)
+    return None
 
 
 def lazy_columns(array: Any, genes: IntArray) -> FloatArray:

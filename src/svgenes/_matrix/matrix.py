@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from threading import Lock
@@ -16,18 +17,24 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from svgenes._checks import suggest
+from svgenes._matrix.loading import load
 from svgenes._matrix.spill import Tile, write_bands, write_tile
-from svgenes._matrix.storage import Dense, Storage, mapped_storage, storage_of
+from svgenes._matrix.storage import Dense, Storage, mapped_storage, storage_of, stripe_size
 from svgenes._matrix.stripe import Stripe, dense_stripe, is_native
 from svgenes._matrix.summary import RowSummary, StripeSummary, join_summaries, summarise_stripe
 from svgenes._matrix.transpose import GenesInMemory, SpotOrder, compressed_rows, offsets_of, transpose_rows
 from svgenes._model.source import GeneSource, Opener
+from svgenes._runtime.cluster import active_client
 from svgenes._runtime.scratch import ScratchFolder
 from svgenes._runtime.threads import at_most_threads
 from svgenes._types import Array, BoolArray, FloatArray, IntArray
 
 #: Sections stay in memory by gene, for a second pass, while they have at most this many values in all.
 _KEPT_VALUES = 2**28
+#: A matrix on disk is loaded, at 4 bytes a count, if that takes less memory than the spots' geometry will, or little.
+_LOADED_PER_SPOT = 128
+_ALWAYS_LOADED_STRIPES = 4
+_MOST_LOADED = 2**27
 
 
 class Matrix(ABC):
@@ -35,8 +42,11 @@ class Matrix(ABC):
 
     def __init__(self, storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> None:
         self.storage, self.used, self.counted, self.n_jobs = storage, used, counted, n_jobs
-        self._lock = Lock()
-        self.summary = _without_broken_genes(self._first_pass(), storage, used, counted, n_jobs)
+        #: Where the values are quickest to read: ``storage``, or a compact copy of it in memory.
+        self.nearest, self._lock = storage, Lock()
+        self.summary = self._first_pass()
+        if not (finite := self.summary.finite_genes).all():  # That may show only in the last stripe.
+            self.summary = _summarise(self.nearest, used, counted & finite, n_jobs)
 
     @abstractmethod
     def openers(self, sections: Sequence[IntArray]) -> list[Opener]:
@@ -56,7 +66,10 @@ class Matrix(ABC):
         return alone
 
     def _first_pass(self) -> RowSummary:
-        return _summarise(self.storage, self.used, self.counted, self.n_jobs)
+        if not self.storage.on_disk:
+            return _summarise(self.storage, self.used, self.counted, self.n_jobs)
+        self.nearest, summary = load(self.storage, self.used, self.counted, self.n_jobs)
+        return summary
 
     def mapped(self, change: Callable[[Stripe], Stripe]) -> "Matrix":
         """With each stripe changed. A matrix on disk stays out of memory."""
@@ -84,7 +97,7 @@ def read_matrix(table: AnnData, layer: str | None, used: BoolArray, control: Boo
     if sparse.issparse(stored) and (matrix.summary.has_duplicates or not is_native(stored.dtype)):
         stored = stored.astype(float, copy=True)
         stored.sum_duplicates()
-        matrix.storage = storage_of(stored)
+        matrix.storage = matrix.nearest = storage_of(stored)
     return matrix
 
 
@@ -95,11 +108,12 @@ def read_gene_columns(table: AnnData, layer: str | None, positions: ArrayLike) -
     if not len(genes):
         return np.empty((table.n_obs, 0))
     if _is_lazy(stored):
-        from svgenes._matrix.lazy import lazy_columns
+        from svgenes._matrix.lazy import file_behind, lazy_columns
 
-        columns = lazy_columns(stored, genes)
+        rows = file_behind(stored) if sparse.issparse(stored._meta) else None
+        columns = lazy_columns(stored, genes) if rows is None or rows.by_gene else _columns_in(rows, genes)
     elif isinstance(stored, CSRDataset):
-        columns = np.vstack(list(storage_of(stored).map(partial(_columns_of, genes), 1)))
+        columns = _columns_in(storage_of(stored), genes)
     else:
         columns = _as_floats(stored[:, genes])
     return columns[:, order]
@@ -126,7 +140,16 @@ def _storage(stored: Any) -> Storage:
 
 
 def _matrix_of(storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int) -> Matrix:
-    return (_OnDisk if storage.on_disk else _ByGene if storage.by_gene else _BySpot)(storage, used, counted, n_jobs)
+    return (_OnDisk if _is_spilled(storage) else _ByGene if storage.by_gene else _BySpot)(
+        storage, used, counted, n_jobs
+    )
+
+
+def _is_spilled(storage: Storage) -> bool:
+    """A cluster's workers can read scratch files, but not this process's memory."""
+    little = _ALWAYS_LOADED_STRIPES * stripe_size(storage.shape, by_gene=False, on_disk=True)
+    fits = storage.n_values <= min(max(_LOADED_PER_SPOT * storage.shape[0], little), _MOST_LOADED)
+    return storage.on_disk and not (fits and active_client() is None)
 
 
 def _is_lazy(stored: Any) -> bool:
@@ -135,6 +158,10 @@ def _is_lazy(stored: Any) -> bool:
 
 def _as_floats(part: Any) -> FloatArray:
     return part.astype(float).toarray() if sparse.issparse(part) else np.asarray(part, float)
+
+
+def _columns_in(rows: Storage, genes: IntArray) -> FloatArray:
+    return np.vstack(list(rows.map(partial(_columns_of, genes), 1)))
 
 
 def _columns_of(genes: IntArray, stripe: Stripe) -> FloatArray:
@@ -158,13 +185,6 @@ def _summary_of(used: BoolArray, counted: BoolArray, stripe: Stripe) -> StripeSu
     return summarise_stripe(stripe, used, counted)[1]
 
 
-def _without_broken_genes(
-    summary: RowSummary, storage: Storage, used: BoolArray, counted: BoolArray, n_jobs: int
-) -> RowSummary:
-    """That a gene is not finite may show only in the last stripe; the totals then need a second pass."""
-    return summary if summary.finite_genes.all() else _summarise(storage, used, counted & summary.finite_genes, n_jobs)
-
-
 class _BySpot(Matrix):
     """Any row is at hand, so each section is transposed when it is opened."""
 
@@ -175,7 +195,7 @@ class _BySpot(Matrix):
         return [cache(opener) if kept else opener for opener, kept in zip(openers, is_kept)]
 
     def _open(self, rows: IntArray) -> AbstractContextManager[GeneSource]:
-        storage, summary = self.storage, self.summary
+        storage, summary = self.nearest, self.summary
         read = self._dense_rows if isinstance(storage, Dense) else compressed_rows(**storage.node)
         return nullcontext(transpose_rows(read, rows, summary.lengths[rows], storage.width, summary.dtype, self.n_jobs))
 
@@ -199,7 +219,7 @@ class _ByGene(Matrix):
             start = offsets[stripe.first]
             return start + order.sort(stripe, spots[start:], values[start:])
 
-        runs = np.vstack(list(self.storage.map(sort, self.n_jobs))).T
+        runs = np.vstack(list(self.nearest.map(sort, self.n_jobs))).T
         return [
             GenesInMemory(starts[None], ends[None], np.zeros(1, int), spots, values, len(rows), ends - starts)
             for starts, ends, rows in zip(runs, runs[1:], sections)
@@ -217,6 +237,8 @@ class _OnDisk(Matrix):
         @cache
         def bands_in(folder: Path) -> Sequence[GeneSource]:
             order, stem = SpotOrder.of(sections, self.storage.shape[0]), folder / f"band-{uuid4().hex}"
+            if not self.storage.by_gene:
+                order = replace(order, places=order.places[self.used])
             return write_bands(self.tiles, self.lengths, order, self.summary.dtype, stem, self.n_jobs)
 
         def sources() -> Sequence[GeneSource]:

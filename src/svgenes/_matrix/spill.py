@@ -8,6 +8,7 @@ Files are read and not mapped, as mapped pages would count as this process's mem
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,10 +17,15 @@ import numpy as np
 from svgenes._engine.executor import map_tasks
 from svgenes._matrix import storage
 from svgenes._matrix.stripe import Stripe, cuts, for_kernel
-from svgenes._matrix.transpose import SpotOrder, as_block, compressed_rows, join_runs, offsets_of, transpose_rows
+from svgenes._matrix.transpose import SpotOrder, as_block, compressed_rows, offsets_of, transpose_rows
 from svgenes._model.source import SharedSource
+from svgenes._runtime.jit import kernel
 from svgenes._runtime.scratch import written
 from svgenes._types import Array, Block, BoolArray, IntArray
+
+# A key holds an entry's place in the order of the spots, above its position in the band.
+_PLACE_SHIFT = np.uint64(32)
+_POSITION_BITS = np.uint64(2**32 - 1)
 
 
 @dataclass(frozen=True)
@@ -27,35 +33,37 @@ class Tile:
     """A file that holds each gene's offset, then the entries' rows, then their values."""
 
     path: Path
+    #: Rows are numbered from here: among all rows for a stripe of genes, else among those that are used.
+    first_row: int
     first_gene: int
     n_genes: int
     n_entries: int
     dtype: np.dtype
 
-    def read(self, first: int, end: int) -> tuple[IntArray, IntArray, Array]:
-        """The offsets of the genes from ``first`` to ``end``, which may reach beyond the tile, and their entries."""
+    def read(self, first: int, end: int, rows: IntArray, values: Array) -> IntArray:
+        """Read the genes from ``first`` to ``end``, which may reach beyond the tile; return their offsets."""
         inside = np.clip(np.arange(first, end + 1) - self.first_gene, 0, self.n_genes)
         with self.path.open("rb") as file:
             offsets = _read_into(file, 8 * inside[0], np.empty(inside[-1] - inside[0] + 1, np.int64))
             start, length, header = offsets[0], offsets[-1] - offsets[0], 8 * (self.n_genes + 1)
-            rows, values = np.empty(length, np.int32), np.empty(length, self.dtype)
-            _read_into(file, header + 4 * start, rows)
-            _read_into(file, header + 4 * self.n_entries + self.dtype.itemsize * start, values)
-        return offsets[inside - inside[0]] - start, rows, values
+            _read_into(file, header + 4 * start, rows[:length])
+            position = header + 4 * self.n_entries + self.dtype.itemsize * start
+            values[:length] = _read_into(file, position, np.empty(length, self.dtype))
+        return offsets[inside - inside[0]] - start
 
 
 def write_tile(stripe: Stripe, used: BoolArray, dtype: np.dtype, folder: Path) -> tuple[Tile, IntArray]:
     """Save a stripe by gene; also return the number of entries of each of its genes."""
     if stripe.by_gene:
-        first_gene, lengths = stripe.first, np.diff(stripe.indptr)
+        first_row, first_gene, lengths = 0, stripe.first, np.diff(stripe.indptr)
         rows, values = stripe.indices, stripe.with_dtype(dtype).data
     else:
         kept = np.flatnonzero(used[stripe.lines])
         read = compressed_rows(stripe.indptr, stripe.indices, stripe.data)
         genes = transpose_rows(read, kept, np.diff(stripe.indptr)[kept], stripe.width, dtype, 1)
-        spots, values = genes.entries(slice(None), dtype)
-        first_gene, lengths, rows = 0, genes.n_nonzero, (stripe.first + kept).astype(np.int32)[spots]
-    tile = Tile(folder / f"tile-{stripe.first}", first_gene, len(lengths), len(rows), dtype)
+        rows, values = genes.entries(slice(None), dtype)
+        first_row, first_gene, lengths = int(np.count_nonzero(used[: stripe.first])), 0, genes.n_nonzero
+    tile = Tile(folder / f"tile-{stripe.first}", first_row, first_gene, len(lengths), len(rows), dtype)
     _write(tile.path, offsets_of(lengths), rows, values)
     return tile, lengths
 
@@ -80,12 +88,13 @@ class GenesOnDisk(SharedSource):
         bands = np.searchsorted(self.bounds, genes, side="right") - 1
         offsets = offsets_of(lengths)
         spots, values = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], self.dtype)
-        for band in np.unique(bands):
-            inside = np.flatnonzero(bands == band)
-            gaps = np.flatnonzero(starts[inside[1:]] != (starts + lengths)[inside[:-1]])
+        # One read takes a run of genes that lie side by side in a band.
+        is_first = np.ones(len(genes) + 1, bool)
+        is_first[1:-1] = (bands[1:] != bands[:-1]) | (starts[1:] != (starts + lengths)[:-1])
+        for band, runs in groupby(pairwise(np.flatnonzero(is_first).tolist()), lambda run: bands[run[0]]):
             with _band_path(self.stem, self.bounds[band]).open("rb") as file:
-                for run in np.split(inside, gaps + 1):
-                    start, target = starts[run[0]], slice(offsets[run[0]], offsets[run[-1] + 1])
+                for first, end in runs:
+                    start, target = starts[first], slice(offsets[first], offsets[end])
                     _read_into(file, 4 * start, spots[target])
                     _read_into(file, 4 * self.band_sizes[band] + self.dtype.itemsize * start, values[target])
         return as_block(spots, values.astype(float, copy=False), lengths, self.n_spots)
@@ -94,10 +103,13 @@ class GenesOnDisk(SharedSource):
 def write_bands(
     tiles: Sequence[Tile], lengths: IntArray, order: SpotOrder, dtype: np.dtype, stem: Path, n_jobs: int
 ) -> list[GenesOnDisk]:
-    """Sort the tiles, whose genes have these ``lengths`` in all, into bands; return each section's genes."""
+    """Sort the tiles, whose genes have these ``lengths`` in all, into bands; return each section's genes.
+
+    ``order`` numbers the rows as the tiles do.
+    """
     bounds = cuts(offsets_of(lengths), storage.DISK_STRIPE)
-    write = partial(_write_band, tiles, order, dtype, stem)
-    counts = list(map_tasks(write, zip(bounds.tolist(), bounds[1:].tolist()), n_jobs))
+    write = partial(_write_band, tiles, lengths, order, dtype, stem)
+    counts = list(map_tasks(write, pairwise(bounds.tolist()), n_jobs))
     starts = np.hstack([offsets_of(band.ravel())[:-1].reshape(band.shape) for band in counts])
     sizes = np.array([band.sum() for band in counts])
     return [
@@ -107,23 +119,62 @@ def write_bands(
 
 
 def _write_band(
-    tiles: Sequence[Tile], order: SpotOrder, dtype: np.dtype, stem: Path, genes: tuple[int, int]
+    tiles: Sequence[Tile], lengths: IntArray, order: SpotOrder, dtype: np.dtype, stem: Path, genes: tuple[int, int]
 ) -> IntArray:
     """Return the number of entries, as sections x genes, which is also their order in the file."""
-    stripe = _collect(tiles, *genes, len(order.places), dtype)
-    spots, values = np.empty(len(stripe.data), np.int32), np.empty(len(stripe.data), dtype)
-    runs = order.sort(stripe, spots, values).T
-    del stripe
-    _write(_band_path(stem, genes[0]), *join_runs(runs[:-1], runs[1:], spots, values, dtype))
-    return np.diff(runs, axis=0)
+    first, end = genes
+    offsets = offsets_of(lengths[first:end])
+    rows, data, keys = (np.empty(offsets[-1], kind) for kind in (np.int32, dtype, np.uint64))
+    ends, places, n_read = offsets[:-1].copy(), for_kernel(order.places), 0
+    for tile in tiles:
+        if tile.first_gene < end and first < tile.first_gene + tile.n_genes:
+            runs = n_read + tile.read(first, end, rows[n_read:], data[n_read:])
+            _add_keys(runs, rows, data, places[tile.first_row :], ends, keys)
+            n_read = runs[-1]
+    # On ten million spots, SpotOrder.sort misses the cache three times for each entry, and is three times slower.
+    for start, stop in zip(offsets.tolist(), ends.tolist()):
+        keys[start:stop].sort()
+    counts, values = np.empty((len(order.bounds) - 1, end - first), np.int64), np.empty_like(data)
+    _unpack(keys, offsets[:-1], ends, for_kernel(order.bounds), data, counts, rows, values)
+    _write(_band_path(stem, first), rows[: counts.sum()], values[: counts.sum()])
+    return counts
 
 
-def _collect(tiles: Sequence[Tile], first: int, end: int, n_rows: int, dtype: np.dtype) -> Stripe:
-    overlapping = [tile for tile in tiles if tile.first_gene < end and first < tile.first_gene + tile.n_genes]
-    offsets, rows, values = zip(*(tile.read(first, end) for tile in overlapping))
-    runs = (np.array(offsets) + offsets_of(np.array([len(part) for part in rows]))[:-1, None]).T
-    entries = join_runs(runs[:-1], runs[1:], np.concatenate(rows), np.concatenate(values, dtype=dtype), dtype)
-    return Stripe(True, first, n_rows, np.sum(offsets, axis=0), *map(for_kernel, entries))
+@kernel
+def _add_keys(runs: IntArray, rows: IntArray, data: Array, places: IntArray, ends: IntArray, keys: IntArray) -> None:
+    """Append each gene's run of one tile to its keys, less zeros and the rows that are in no section."""
+    for gene in range(len(ends)):
+        slot = np.uint64(ends[gene])
+        for entry in range(np.uint64(runs[gene]), np.uint64(runs[gene + 1])):
+            place = places[np.uint32(rows[entry])]
+            if place >= 0 and data[entry] != 0:
+                keys[slot] = (np.uint64(place) << _PLACE_SHIFT) | np.uint64(entry)
+                slot += np.uint64(1)
+        ends[gene] = slot
+
+
+@kernel
+def _unpack(
+    keys: IntArray,
+    starts: IntArray,
+    ends: IntArray,
+    bounds: IntArray,
+    data: Array,
+    counts: IntArray,
+    spots: IntArray,
+    values: Array,
+) -> None:
+    """Write the sorted keys' entries section by section, which uses up ``starts``."""
+    slot = np.uint64(0)
+    for section in range(len(counts)):
+        origin, limit = bounds[section], np.uint64(bounds[section + 1]) << _PLACE_SHIFT
+        for gene in range(len(ends)):
+            entry, end = np.uint64(starts[gene]), np.uint64(ends[gene])
+            while entry < end and keys[entry] < limit:
+                spots[slot] = np.int64(keys[entry] >> _PLACE_SHIFT) - origin
+                values[slot] = data[keys[entry] & _POSITION_BITS]
+                slot, entry = slot + np.uint64(1), entry + np.uint64(1)
+            counts[section, gene], starts[gene] = np.int64(entry) - starts[gene], entry
 
 
 def _band_path(stem: Path, first_gene: int) -> Path:

@@ -3,21 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
 import h5py
 import numpy as np
 from anndata.abc import CSCDataset, CSRDataset
+from anndata.io import sparse_dataset
 from scipy import sparse
 
 from svgenes._engine.executor import map_tasks
 from svgenes._matrix.stripe import Stripe, cuts, dense_stripe, sparse_stripe
 from svgenes._runtime.cluster import active_client
 from svgenes._runtime.threads import thread_map
-from svgenes._types import IntArray
+from svgenes._types import Array, IntArray
 
 Result = TypeVar("Result")
 
@@ -39,6 +41,8 @@ class Storage(ABC):
     #: The first line of each stripe, and the end.
     bounds: IntArray
     on_disk: bool
+    #: How many values are stored; for a Dask array, an estimate.
+    n_values: int
 
     @property
     def width(self) -> int:
@@ -97,7 +101,9 @@ def _after(change: Callable[[Stripe], Stripe], function: Callable[[Stripe], Resu
 
 def mapped_storage(storage: Storage, change: Callable[[Stripe], Stripe], n_jobs: int) -> Storage:
     """With each stripe changed: at once in memory, and on disk whenever it is read."""
-    changed = _Mapped(storage, storage.shape, storage.by_gene, storage.bounds, storage.on_disk, change)
+    changed = _Mapped(
+        storage, storage.shape, storage.by_gene, storage.bounds, storage.on_disk, storage.n_values, change
+    )
     if storage.on_disk:
         return changed
     lines = sparse.vstack(list(changed.map(Stripe.to_scipy, n_jobs)), "csr")
@@ -109,23 +115,40 @@ def storage_of(stored: Any) -> Storage:
     shape = (int(stored.shape[0]), int(stored.shape[1]))
     if isinstance(stored, CSRDataset | CSCDataset):
         by_gene = stored.format == "csc"
-        bounds = cuts(stored.group["indptr"][:], stripe_size(shape, by_gene, on_disk=True))
-        return Compressed(_for_workers(stored.group), shape, by_gene, bounds, on_disk=True)
+        indptr = stored.group["indptr"][:]
+        bounds = cuts(indptr, stripe_size(shape, by_gene, on_disk=True))
+        return Compressed(_for_workers(stored.group), shape, by_gene, bounds, on_disk=True, n_values=int(indptr[-1]))
     if sparse.issparse(stored):
         by_gene = stored.format == "csc"
         lines = stored if by_gene else stored.tocsr()
-        node = {"indptr": lines.indptr, "indices": lines.indices, "data": lines.data}
-        return Compressed(node, shape, by_gene, cuts(lines.indptr, stripe_size(shape, by_gene, False)), on_disk=False)
+        return compressed_storage(lines.indptr, lines.indices, lines.data, shape, by_gene)
     if hasattr(stored, "chunks"):  # HDF5 or Zarr.
         step = max(2 * DISK_STRIPE // shape[1], 1)
         if stored.chunks and (height := stored.chunks[0]) <= 8 * step:
             step = max(step // height, 1) * height  # Otherwise a chunk is unpacked for each stripe that crosses it.
-        return Dense(_for_workers(stored), shape, False, np.r_[0 : shape[0] : step, shape[0]], on_disk=True)
+        return Dense(
+            _for_workers(stored), shape, False, np.r_[0 : shape[0] : step, shape[0]], on_disk=True, n_values=prod(shape)
+        )
     dense = np.asarray(stored)
     by_gene = dense.strides[0] < dense.strides[1] and shape[0] > 1
     dense = dense.T if by_gene else dense
     step = max(4 * stripe_size(shape, by_gene, on_disk=False) // dense.shape[1], 1)
-    return Dense(dense, shape, by_gene, np.r_[0 : len(dense) : step, len(dense)], on_disk=False)
+    return Dense(dense, shape, by_gene, np.r_[0 : len(dense) : step, len(dense)], on_disk=False, n_values=prod(shape))
+
+
+def compressed_storage(
+    indptr: IntArray, indices: IntArray, data: Array, shape: tuple[int, int], by_gene: bool
+) -> Storage:
+    """Compressed lines in memory, of any types."""
+    bounds = cuts(indptr, stripe_size(shape, by_gene, on_disk=False))
+    node = {"indptr": indptr, "indices": indices, "data": data}
+    return Compressed(node, shape, by_gene, bounds, on_disk=False, n_values=int(indptr[-1]))
+
+
+def storage_in_file(path: Path, name: str) -> Storage:
+    """A matrix in an HDF5 file, which is opened for each read."""
+    with _opened(place := _InFile(path, name)) as node:
+        return replace(storage_of(sparse_dataset(node) if isinstance(node, h5py.Group) else node), node=place)
 
 
 def stripe_size(shape: tuple[int, int], by_gene: bool, on_disk: bool) -> int:
