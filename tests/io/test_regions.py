@@ -126,4 +126,6 @@ def test_bad_polygons_name_their_fault(tissue, tmp_path):
         (tmp_path / "bad.geojson").write_text(content)
         with pytest.raises(ValueError, match="domain_key cannot be read as GeoJSON"):
             svg.tl.detect(tissue, domain_key=tmp_path / "bad.geojson")
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        svg.tl.detect(tissue, domain_key=shapely.box(0, 0, np.inf, 50))
     assert "svg" not in tissue.uns

@@ -88,3 +88,10 @@ def test_bad_features_name_their_cause(tissue, arguments, message):
     with pytest.raises((KeyError, ValueError), match=message):
         svg.tl.detect(tissue, **arguments)
     assert "svg" not in tissue.uns
+
+
+@pytest.mark.parametrize("line", ["set\tabout it", "\tabout it\tg0", "set,about it,g0"])
+def test_a_line_of_a_gmt_file_is_never_passed_over(tissue, tmp_path, line):
+    (tmp_path / "sets.gmt").write_text(f"whole\tabout it\tg0\tg1\n\t\t\n{line}\n")
+    with pytest.raises(ValueError, match="Line 3 of"):
+        svg.tl.detect(tissue, features=tmp_path / "sets.gmt")

@@ -79,7 +79,7 @@ def _read_gmt(path: Path) -> dict[str, list[str]]:
     sets: dict[str, list[str]] = {}
     for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
         name, *rest = (field.strip().strip('"') for field in line.split("\t"))
-        if name and not any(rest[1:]):
+        if (name or any(rest)) and not (name and any(rest[1:])):
             raise ValueError(f"Line {number} of {path} is not a name, a description and genes, separated by tabs.")
         if name:
             sets.setdefault(name, []).extend(filter(None, rest[1:]))

@@ -182,6 +182,8 @@ def _drawn_on(spots: "Spots", drawing: Any, rows: IntArray) -> tuple[np.ndarray,
     if "radius" in drawing.columns:
         is_circle = (shapely.get_type_id(shapes) == 0) & drawing["radius"].notna().to_numpy()
         shapes[is_circle] = shapely.buffer(shapes[is_circle], drawing["radius"].to_numpy(float)[is_circle])
+    if not np.isfinite(shapely.get_coordinates(shapes)).all():
+        raise ValueError("A polygon has a corner whose position is NaN or infinite.")
     present = ~(shapely.is_empty(shapes) | shapely.is_missing(shapes))
     shapes = shapely.transform(shapes[present], lambda points: elements.moved(points, to_coords[:2]))
     # Outlines drawn by hand often cross themselves.
