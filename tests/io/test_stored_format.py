@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import anndata as ad
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -73,3 +74,37 @@ def test_tools_build_on_old_runs(frozen, monkeypatch):
         svg.tl.consensus(adata[1:].copy(), ["named", "moran"])
     svg.tl.export_markers(adata, "domain_markers")
     assert adata.uns["rank_genes_groups"]["params"]["groupby"] == "spatial_domain"
+
+
+def test_old_runs_give_short_lists_and_figures(frozen):
+    for key in ("multiscale", "named", "consensus", "multiscale_cell_type", "domain_markers"):
+        table = svg.get.results(frozen, key)
+        listed = svg.get.top(frozen, 3, key)
+        assert 0 < len(listed) <= 3
+        assert table.loc[listed.index, "significant"].all()
+        maps = np.ravel(svg.pl.genes(frozen, key=key, n_genes=1, library="0", show=False))
+        assert maps[0].get_title().split(" · ")[0] == table.index[0]
+    for key in ("multiscale", "boundary_genes", "compare"):
+        assert np.ravel(svg.pl.volcano(frozen, key, show=False))[0].collections
+    assert svg.pl.scales(frozen, library="0", show=False).lines
+    assert svg.pl.qq(frozen, show=False).get_title() == "SPARK-X"
+    assert svg.pl.modules(frozen, "M1", library="0", show=False).get_title().startswith("M1")
+    assert len(svg.pl.domains(frozen, "drawn", show=False)) == len(svg.pl.sections(frozen, show=False)) == 4
+    assert len(svg.pl.agreement(frozen, ["named", "multiscale"], show=False)) == 2
+
+
+def test_old_runs_make_a_whole_report(frozen, tmp_path):
+    svg.pl.report(frozen, tmp_path / "old.html")
+    page = (tmp_path / "old.html").read_text("utf-8")
+    assert "could not be drawn" not in page
+    assert "analysed with svgenes 0.1.0" in page
+    listed = pd.read_excel(tmp_path / "old.xlsx", "Contents")["run"]
+    assert set(listed) >= {key for key, run in frozen.uns["svg"].items() if "genes" in run}
+
+
+def test_new_runs_are_saved_beside_old_ones(frozen, tmp_path):
+    adata = frozen.copy()
+    svg.tl.locate(adata)
+    assert adata.uns["svg"]["locate"]["params"]["genes_from"] == "multiscale"
+    adata.write_h5ad(tmp_path / "both.h5ad")
+    assert_gives(ad.read_h5ad(tmp_path / "both.h5ad"), "multiscale/gene")
