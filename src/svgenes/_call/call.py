@@ -1,6 +1,5 @@
 """What a tool is given to compute with."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -39,15 +38,14 @@ class Call:
     choices: dict[str, Any] = field(default_factory=dict)
     #: Runs that had to be made first, and are stored too; see :meth:`keep`.
     runs_on_the_way: dict[str, Run] = field(default_factory=dict)
-    #: What the user has been told, without the numbers, which differ between the reads of one call.
+    #: What the user has been told. A call derived from this one shares it.
     told: set[str] = field(default_factory=set)
 
     def tell(self, notes: Iterable[str]) -> None:
         """Say in one line what was inferred or left out, unless this call has said so already."""
-        by_kind = {re.sub(r"[\d,]+", "", note): note for note in notes}
-        if new := [note for kind, note in by_kind.items() if kind not in self.told]:
+        if new := [note for note in dict.fromkeys(notes) if note not in self.told]:
             report(f"svgenes: {'; '.join(new)}.")
-        self.told.update(by_kind)
+        self.told.update(new)
 
     def read(self, needs: Needs | None = None, *, quietly: bool = False) -> Inputs:
         """Read the matrix and cut it into sections. A tool that never calls this never touches the matrix.
