@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from svgenes._space.frame import principal_frame, typical_spacing
+from svgenes._space.order import stable_order
 from svgenes.methods.multiscale._pyramid import build_pyramid
-from svgenes.methods.multiscale._pyramid_sums import _CACHED_SPOTS, FlatPyramid, NodeMetric
+from svgenes.methods.multiscale._pyramid_sums import FlatPyramid
 from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
 from svgenes.methods.multiscale._residuals import ResidualModel, weighted_basis
 
@@ -67,19 +68,36 @@ def test_factors_multiply_the_tents(case):
     assert traces.pairs == pytest.approx(v @ kernel**2 @ v)
 
 
-@pytest.mark.parametrize("n_axes", [2, 3])
-def test_energies_of_a_section_too_large_for_the_cache(n_axes):
-    rng, n_spots = np.random.default_rng(0), _CACHED_SPOTS + 1
-    pyramid, ones = build_pyramid(rng.uniform(size=(n_spots, n_axes)), 0.1), np.ones(n_spots)
-    basis = weighted_basis(ones, None)
-    spots = SpotWeights.of(pyramid, ones, basis, basis[:, :0])
-    levels = [level_traces(pyramid, number, spots, sample) for number, sample in enumerate(pyramid.sample_pairs(ones))]
-    counts = rng.poisson([1e-5, 0.01], (n_spots, 2)).astype(float)
-    found = ResidualModel.of(ones, ones, basis, [], pyramid.order).residuals(sparse.csc_array(counts), np.arange(2))
-    sparse_part = found.indptr, found.spots, found.values
-    energies = FlatPyramid.of(pyramid).energies(*sparse_part, found.coefficients, NodeMetric.of(levels))
-    sums = pyramid.levels[0].matrix(*pyramid.tents(0)).T @ (counts - counts.mean(axis=0))
-    np.testing.assert_allclose(energies[:, 0], levels[0].node_weights @ sums**2)
+def plain_model(weights, v, basis, levels, pyramid):
+    columns = np.array([v[pyramid.order], *(level.listed_diagonal for level in levels)], np.float32)
+    return ResidualModel.of(weights, basis, columns, pyramid.order)
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(20, 500), st.sampled_from([2, 3]), st.sampled_from([1, 3, 9]))
+def test_sums_are_the_plain_ones_in_any_tissue(seed, n_spots, n_axes, clumping):
+    rng = np.random.default_rng(seed)
+    pyramid = pyramid_of(rng.normal(size=(n_spots, n_axes)) ** clumping)
+    v = rng.lognormal(0, 0.5, n_spots).astype(np.float32).astype(float)
+    basis = weighted_basis(v, None)
+    spots = SpotWeights.of(pyramid, v, basis, basis[:, :0])
+    levels = [level_traces(pyramid, number, spots, sample) for number, sample in enumerate(pyramid.sample_pairs(v))]
+    counts = rng.poisson(v[:, None] * [0.01, 0.1, 1, 4, 1e6, 1e6]).astype(float)
+    counts[0], counts[1, -1] = counts[0] + 1, 0
+    found = plain_model(np.ones(n_spots), v, basis, levels, pyramid).residuals(sparse.csc_array(counts), np.arange(6))
+    residuals = counts - np.outer(v, counts.sum(axis=0) / v.sum())
+    np.testing.assert_allclose(found.powers.T, [(residuals**k).sum(axis=0) for k in (2, 3, 4, 6)], rtol=1e-6)
+    flat = FlatPyramid.of(pyramid)
+    energies = flat.energies(found, flat.metric(levels))
+    for number, traces in enumerate(levels):
+        expected = traces.node_weights @ (tents_of(pyramid, number).T @ residuals) ** 2
+        np.testing.assert_allclose(energies[:, number], expected, rtol=1e-6, atol=1e-6)
+        np.testing.assert_allclose(found.weighted_squares[:, number], traces.diagonal @ residuals**2, 1e-5, 1e-9)
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(0, 300), st.sampled_from([2, 2**20, 2**62]), st.sampled_from([0, 2**61]))
+def test_stable_order_is_numpys(seed, n_keys, span, offset):
+    keys = offset + np.random.default_rng(seed).integers(span, size=n_keys)
+    np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))
 
 
 def test_sparse_and_dense_genes_give_the_plain_sums(case):
@@ -87,14 +105,14 @@ def test_sparse_and_dense_genes_give_the_plain_sums(case):
     rng = np.random.default_rng(1)
     counts = rng.poisson(v[:, None] * [0.01, 0.05, 0.2, 0.4, 3, 1e5]).astype(float)
     weights = rng.uniform(0.5, 1, len(v)).astype(np.float32).astype(float)
-    model = ResidualModel.of(weights, v, basis, [level.diagonal for level in levels], pyramid.order)
+    model = plain_model(weights, v, basis, levels, pyramid)
     found = model.residuals(sparse.csc_array(counts), np.arange(6))
     residuals = weights[:, None] * counts - v[:, None] * (basis @ (basis.T @ (weights[:, None] * counts)))
 
     np.testing.assert_allclose(found.powers[:, 0], (residuals**2).sum(axis=0))
     np.testing.assert_allclose(found.powers[:, 1:].T, [(residuals**k).sum(axis=0) for k in (3, 4, 6)], rtol=0.05)
-    sparse_part = found.indptr, found.spots, found.values
-    energies = FlatPyramid.of(pyramid).energies(*sparse_part, found.coefficients, NodeMetric.of(levels))
+    flat = FlatPyramid.of(pyramid)
+    energies = flat.energies(found, flat.metric(levels))
     for number, traces in enumerate(levels):
         expected = traces.node_weights @ (tents_of(pyramid, number).T @ residuals) ** 2
         np.testing.assert_allclose(energies[:, number], expected, rtol=1e-6)

@@ -1,6 +1,7 @@
 """Ranking genes and calling them significant."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -48,19 +49,19 @@ def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) 
     missing = np.full(len(score), np.nan)
     log_p, effect = np.minimum(columns.get("log_pval", missing), 0), columns.get("effect", missing)
     padj = benjamini_hochberg(log_p)
-    strength = _ranks(columns.get("adjusted_score", score), log_p, effect)
+    strength = partial(_ranks, columns.get("adjusted_score", score), log_p, effect)
 
     real = ~np.isnan(score) & ~control & ~columns.get("follows_tiles", np.False_)
     eligible = real if rule.min_effect is None else real & (effect >= rule.min_effect)
     if rule.n_top_genes is not None:
-        significant = _best(strength, eligible, rule.n_top_genes)
+        significant = _best(strength(), eligible, rule.n_top_genes)
     elif "log_pval" in columns:
         significant = eligible & (padj < rule.fdr) & columns.get("passes", True)
         significant &= columns.get("padj_all_types", 0) < rule.fdr
     elif "selected" in columns:
         significant = eligible & columns["selected"]
     else:
-        significant = eligible & _best(strength, real, int(np.ceil(_DEFAULT_SHARE * real.sum())))
+        significant = eligible & _best(strength(), real, int(np.ceil(_DEFAULT_SHARE * real.sum())))
     rank = _ranks(score, log_p, effect, significant)
 
     table = {
@@ -84,8 +85,13 @@ def rank_and_flag(columns: Columns, control: BoolArray, rule: SignificanceRule) 
 def _ranks(score: FloatArray, log_p: FloatArray, effect: FloatArray, first: BoolArray | None = None) -> FloatArray:
     """From 1 for the best score, with the genes in ``first`` ahead of all others; NaN without a score."""
     tested, rank = np.flatnonzero(~np.isnan(score)), np.full(len(score), np.nan)
-    keys = [-effect, log_p, -score, *([] if first is None else [~first])]
-    rank[tested[np.lexsort([key[tested] for key in keys])]] = np.arange(1, len(tested) + 1)
+    order = tested[np.argsort(-score[tested])]
+    # Sorting by several keys is slow, and only the genes that tie need it.
+    is_tied = np.r_[False, score[order[1:]] == score[order[:-1]]][: len(order)]
+    is_tied[:-1] |= is_tied[1:]
+    tied = np.sort(order[is_tied])
+    order[is_tied] = tied[np.lexsort([-effect[tied], log_p[tied], -score[tied]])]
+    rank[order if first is None else np.r_[order[first[order]], order[~first[order]]]] = np.arange(1, len(order) + 1)
     return rank
 
 

@@ -17,6 +17,7 @@ from svgenes._types import Array, Block, FloatArray, IntArray
 TILE_SIZE = 2**15
 _ENTRIES_PER_GENE = 24
 _AHEAD = 8
+_STEP = 32
 # Numbering spots within their tile saves a third of the memory that counts take.
 _TILE_SPOTS = 2**16
 
@@ -65,9 +66,10 @@ def join_runs(
     """Put runs of entries one after another, adding each run's origin to its spots."""
     origins = np.full(starts.shape, origins, np.int32).ravel()
     starts, lengths = starts.flatten(), (ends - starts).ravel()
-    joined = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum(), dtype)
+    length = lengths.sum()
+    joined = np.empty(length + _STEP, np.int32), np.empty(length + _STEP, dtype)
     _join_runs(starts, lengths, origins, spots, values, *joined)
-    return joined
+    return joined[0][:length], joined[1][:length]
 
 
 def compressed_rows(indptr: IntArray, indices: IntArray, data: Array) -> RowReader:
@@ -225,7 +227,9 @@ def _join_runs(
             prefetch(spots, ahead + step)
             prefetch(values, ahead + step)
         source, length, origin = np.uint64(starts[run]), np.uint64(lengths[run]), origins[run]
-        for entry in range(length):
+        # Whole vectors are copied faster than a run's exact length. The next run overwrites what is too much.
+        whole = np.uint64((lengths[run] + _STEP - 1) & -_STEP)
+        for entry in range(whole if source + whole <= np.uint64(len(spots)) else length):
             out_spots[target + entry] = origin + spots[source + entry]
             out_values[target + entry] = values[source + entry]
         target += length

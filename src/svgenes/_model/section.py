@@ -91,7 +91,9 @@ class Section:
     #: Seeds all randomness. Draw in ``survey`` or ``prepare``, so that a gene's result does not depend on its block.
     seed: int = 0
     n_jobs: int = 1
-    #: Shared by the two runs of a published method on these spots; see :meth:`once`.
+    #: A published method whose own preprocessing would mislead runs twice: for its "statistic", and for its "calls".
+    purpose: Literal["all", "statistic", "calls"] = "all"
+    #: Shared by all runs with these options on these positions; see :meth:`once`.
     memo: dict[str, Any] | None = None
 
     @property

@@ -97,7 +97,7 @@ class DepthReader:
         # A gene that is mostly background says little of depth.
         totals = counts.sum(axis=1)
         clear = totals > min(3 * per_gene.sum(), np.sort(totals)[-LEAST_GENES_FOR_DEPTH] / 2)
-        counts = counts[clear]
+        counts = counts if clear.all() else counts[clear]
         if background is not None:
             per_gene *= min(totals[clear].min() / 2 / per_gene.sum(), 1)
             counts = np.maximum(counts - np.bincount(patches, per_gene), 0)

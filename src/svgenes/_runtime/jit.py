@@ -33,7 +33,8 @@ def kernel(function: Callable[..., Any] | None = None, *, inline: bool = False, 
         nogil=True,
         error_model="numpy",
         fastmath=False if strict else _VECTOR_MATH,
-        inline="always" if inline else "never",
+        forceinline=inline,
+        no_cfunc_wrapper=True,
     )
     with suppress(RuntimeError):  # Neither the install nor the user's cache folder is writable.
         compiled.enable_caching()

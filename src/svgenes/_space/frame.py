@@ -3,7 +3,7 @@
 import numpy as np
 
 from svgenes._space.neighbors import spot_spacing
-from svgenes._space.order import spatial_order
+from svgenes._space.order import from_zero, spatial_order
 from svgenes._types import FloatArray, IntArray
 
 GOLDEN = (np.sqrt(5) - 1) / 2
@@ -20,7 +20,7 @@ def principal_frame(coords: FloatArray) -> FloatArray:
     turned = directions @ centred
     scale = 1e-7 * len(coords) * (np.trace(scatter) / len(coords)) ** 1.5
     turned *= np.array([[-1 if (axis * axis) @ axis < -scale else 1] for axis in turned])
-    return np.column_stack([axis - axis.min() for axis in turned])
+    return from_zero(turned.T)
 
 
 def typical_spacing(coords: FloatArray, order: IntArray | None = None) -> float:

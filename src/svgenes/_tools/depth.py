@@ -30,18 +30,20 @@ def patch_labels(order: IntArray, n_genes: int, n_values: int) -> IntArray:
     affordable = max(_TABLE_SIZE, n_values // 8) / n_genes
     n_patches = int(np.clip(min(n_spots / 6, max(min(n_values / n_genes / 4, affordable), 32)), 2, 1024))
     labels = np.empty(n_spots, np.int32)
-    labels[order] = np.arange(n_spots) * n_patches // n_spots
+    firsts = -(-np.arange(n_patches + 1) * n_spots // n_patches)
+    labels[order] = np.repeat(np.arange(n_patches, dtype=np.int32), np.diff(firsts))
     return labels
 
 
 def reference_genes(counts: FloatArray, n_spots: int, *, is_whole: bool) -> BoolArray:
     """Choose among genes x patches of counts. A gene's vote on the patches' depth is capped, however abundant it is."""
     counts = counts if is_whole else counts / _noise_unit(counts)
-    voting = _voters(counts)
-    totals = counts[voting].sum(axis=1)
+    all_totals = counts @ np.ones(counts.shape[1])
+    voting = _voters(counts, all_totals)
+    totals = all_totals[voting]
     profiles, votes = counts[voting] / totals[:, None], np.minimum(totals, np.median(totals))
     steady, doubt, misfit = _steadiest(profiles, totals, votes, np.ones(len(totals), bool))
-    if (at_peak := _at_peak(counts, profiles, votes)[voting]).mean() > _LEAST_FLAT_SHARE:
+    if (at_peak := _at_peak(counts, all_totals, profiles, votes)[voting]).mean() > _LEAST_FLAT_SHARE:
         # Where nearly all genes are spatial, the peak is only one cell type's genes, which agree little better.
         other = _steadiest(profiles, totals, votes, at_peak)
         steady, doubt, _ = other if other[2] < _CLEARLY_BETTER * misfit else (steady, doubt, misfit)
@@ -68,9 +70,8 @@ def _steadiest(
     return steady, np.maximum(variance, 0) + error, float(np.average(variance[steady], weights=votes[steady] ** 2))
 
 
-def _voters(counts: FloatArray) -> BoolArray:
+def _voters(counts: FloatArray, totals: FloatArray) -> BoolArray:
     """The abundant genes, in which counting noise hides least; or all, if the rest show those to share a pattern."""
-    totals = counts.sum(axis=1)
     abundant = totals >= np.sort(totals)[-_ABUNDANT_GENES:][0]
     if (~abundant).sum() < abundant.sum():
         return abundant
@@ -86,7 +87,7 @@ def _noise_unit(counts: FloatArray) -> float:
     return float(np.quantile(((counts - expected) ** 2 / expected).mean(axis=1), 0.25)) or 1.0
 
 
-def _at_peak(counts: FloatArray, profiles: FloatArray, votes: FloatArray) -> BoolArray:
+def _at_peak(counts: FloatArray, totals: FloatArray, profiles: FloatArray, votes: FloatArray) -> BoolArray:
     """The genes that follow the tissue's main pattern to the commonest degree.
 
     Many genes that share a pattern pull the mean profile after them, even if each is too weak to stand out. The flat
@@ -100,7 +101,6 @@ def _at_peak(counts: FloatArray, profiles: FloatArray, votes: FloatArray) -> Boo
     for _ in range(_POWER_STEPS):
         pattern = (unit @ pattern) @ unit
         pattern /= np.linalg.norm(pattern) + 1e-300
-    totals = counts.sum(axis=1)
     loadings = counts @ (pattern / root) / totals
     tried = np.quantile(loadings, np.linspace(0.15, 0.85, 19))
     distances = (loadings - tried[:, None]) / np.sqrt(1 / totals + _FLAT_LOADING**2)

@@ -79,7 +79,7 @@ class Method(ABC):
 
     The engine calls ``survey``, ``prepare``, ``score`` and ``finish`` in that order for each section, with BLAS on one
     thread and numpy's floating-point warnings off. ``score`` runs on several threads, or in other processes: it must
-    leave the state and the block unchanged, and the state must pickle.
+    leave the state and the block unchanged, and the state must pickle. Several small sections may be in work at once.
     """
 
     info: ClassVar[Info]

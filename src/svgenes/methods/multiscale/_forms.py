@@ -1,6 +1,9 @@
 """Every level's quadratic form in the residuals of one class of genes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 
 import numpy as np
 
@@ -10,8 +13,24 @@ from svgenes.methods.multiscale._noise import Depth, unshrunk, weights_and_varia
 from svgenes.methods.multiscale._null import NullMoments, Statistics
 from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid, NodeMetric
-from svgenes.methods.multiscale._pyramid_traces import LevelMoments, SpotWeights, level_traces
+from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
 from svgenes.methods.multiscale._residuals import ResidualModel, Residuals, weighted_basis
+
+
+@dataclass(frozen=True, eq=False)
+class Grids:
+    """The part that does not depend on the size factors."""
+
+    pyramid: Pyramid
+    samples: list[Pairs]
+    flat: FlatPyramid
+
+    @classmethod
+    def of(cls, section: Section, pyramid: Pyramid) -> "Grids":
+        sample = pyramid.pair_sampler(np.sqrt(section.depth))
+        jobs: list[Callable] = [partial(FlatPyramid.of, pyramid), *(partial(sample, level) for level in pyramid.levels)]
+        flat, *samples = section.map(call, jobs)
+        return cls(pyramid, samples, flat)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,35 +62,32 @@ class DispersionClass:
     uneven: UnevenNoise | None
 
     @classmethod
-    def of(
-        cls, section: Section, pyramid: Pyramid, samples: list[Pairs], depth: Depth, noise_class: int
-    ) -> "DispersionClass":
+    def of(cls, section: Section, grids: Grids, depth: Depth, noise_class: int) -> "DispersionClass":
         weights, variance = weights_and_variances(depth, noise_class)
         basis = weighted_basis(variance, depth.covariates)
         noise_basis = basis if basis.shape[1] > 1 else basis[:, :0]
-        levels = _all_traces(section, pyramid, SpotWeights.of(pyramid, variance, basis, noise_basis), samples)
-        leverage = variance * np.vecdot(basis, basis)
-        null = NullMoments.of(levels, variance, leverage, variance.sum())
+        pyramid, spots = grids.pyramid, SpotWeights.of(grids.pyramid, variance, basis, noise_basis)
+        columns = np.empty((len(pyramid.levels) + 2, len(variance)), np.float32)
+        levels = section.map(
+            lambda number: level_traces(pyramid, number, spots, grids.samples[number], diagonal=columns[number + 1]),
+            range(len(pyramid.levels)),
+        )
+        null = NullMoments.of(levels, spots.variance, spots.leverage, variance.sum())
         # Times r**2, these sum to the most variance that the finest level could find: it makes a share of it.
         near = levels[0].neighbor_weight
         assert near is not None
-        whole = (near / np.maximum(variance, variance.mean() / 20) / (near @ variance)).astype(np.float32)
-        factors = [*(level.diagonal for level in levels), whole]
-        model = ResidualModel.of(weights, variance, basis, factors, pyramid.order)
-        uneven = UnevenNoise.of(null, noise_basis, leverage) if noise_basis.size else None
-        return cls(model, NodeMetric.of(levels), null, uneven)
+        columns[0] = spots.variance
+        columns[-1] = near / np.maximum(spots.variance, variance.mean() / 20) / (near @ spots.variance)
+        model = ResidualModel.of(weights, basis, columns, pyramid.order)
+        uneven = UnevenNoise.of(null, noise_basis, variance * np.vecdot(basis, basis)) if noise_basis.size else None
+        return cls(model, grids.flat.metric(levels), null, uneven)
 
     def statistics(self, pyramid: FlatPyramid, residuals: Residuals) -> Statistics:
         """Standardise the forms of some genes."""
-        sparse_part = residuals.indptr, residuals.spots, residuals.values
         diagonals, whole_variance = residuals.weighted_squares[:, :-1], residuals.weighted_squares[:, -1]
-        forms = pyramid.energies(*sparse_part, residuals.coefficients, self.metric) - diagonals
+        forms = pyramid.energies(residuals, self.metric) - diagonals
         least_variance: FloatArray | float = 0.0
         if self.uneven is not None:
             slopes = self.model.sums(residuals, self.uneven.regressors, 2)
             least_variance = self.uneven.variance(slopes, self.model.sums(residuals, self.uneven.own_pairs, 4))
         return self.null.standardise(forms, residuals.powers, least_variance, whole_variance)
-
-
-def _all_traces(section: Section, pyramid: Pyramid, spots: SpotWeights, samples: list[Pairs]) -> list[LevelMoments]:
-    return section.map(lambda number: level_traces(pyramid, number, spots, samples[number]), range(len(samples)))

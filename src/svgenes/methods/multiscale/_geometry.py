@@ -8,26 +8,12 @@ import numpy as np
 from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Section, UntestableSectionError
 from svgenes.methods.multiscale._controls import ControlPatterns
-from svgenes.methods.multiscale._forms import DispersionClass
+from svgenes.methods.multiscale._forms import DispersionClass, Grids
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status
 from svgenes.methods.multiscale._null import Statistics
-from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid
 from svgenes.methods.multiscale._residuals import POWERS
 from svgenes.methods.multiscale._summary import evidence_by_level, summarise, variance_at_no_distance
-
-
-@dataclass(frozen=True, eq=False)
-class Grids:
-    """The part that does not depend on the size factors."""
-
-    pyramid: Pyramid
-    samples: list[Pairs]
-    flat: FlatPyramid
-
-    @classmethod
-    def of(cls, section: Section, pyramid: Pyramid) -> "Grids":
-        return cls(pyramid, pyramid.sample_pairs(np.sqrt(section.depth)), FlatPyramid.of(pyramid))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +33,7 @@ class PreparedTest:
     def of(cls, section: Section, grids: Grids, depth: Depth) -> "PreparedTest":
         noise = Noise.of(depth)
         share = replace(section, n_jobs=max(section.n_jobs // noise.n_classes, 1))
-        classes = section.map(
-            partial(DispersionClass.of, share, grids.pyramid, grids.samples, depth), range(noise.n_classes)
-        )
+        classes = section.map(partial(DispersionClass.of, share, grids, depth), range(noise.n_classes))
         kept = np.array([forms.null.kept for forms in classes])
         if not kept.any(axis=1).all():
             raise UntestableSectionError("the covariates explain the positions")

@@ -4,7 +4,9 @@ A spot is spread over the corners (nodes) of its cell with tent weights. A coars
 of finer ones along each axis, so sums at one level give those at all coarser levels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -12,8 +14,8 @@ from scipy import sparse
 
 from svgenes._runtime.jit import kernel
 from svgenes._space.frame import GOLDEN
-from svgenes._space.order import z_curve_keys
-from svgenes._types import FloatArray, IntArray
+from svgenes._space.order import stable_order, z_curve_keys
+from svgenes._types import BoolArray, FloatArray, IntArray
 
 _BITS = 20
 # Keeps the spots of a lattice off the cells' borders, where rounding would decide their cell.
@@ -80,37 +82,39 @@ class Pyramid:
         _tents(self.position, 0.5**number, self.cell, self.levels[number].ancestors, self.axes, cell, weights)
         return cell, weights
 
-    def children(self, number: int) -> IntArray:
-        """Nodes x 3**axes: the nodes of the next finer level under each tent, or -1."""
-        steps = _packed(grid_steps(len(self.axes)))
-        return _find(self.levels[number - 1].keys, 2 * self.levels[number].keys + steps[:, None]).T
-
     def reduction(self, number: int) -> sparse.csr_array:
         """The matrix that turns sums at the next finer level into sums at this one."""
-        children = self.children(number)
+        steps, finer = grid_steps(len(self.axes)), self.levels[number - 1].keys
+        children = find(finer, 2 * self.levels[number].keys, packed(steps))
         node, step = np.nonzero(children >= 0)
-        shape = len(children), len(self.levels[number - 1].keys)
-        return sparse.csr_array((child_weight.py_func(step, len(self.axes)), (node, children[node, step])), shape=shape)
+        weights = 0.5 ** np.abs(steps).sum(axis=1)
+        return sparse.csr_array((weights[step], (node, children[node, step])), shape=(len(children), len(finer)))
+
+    def pair_sampler(self, priority: FloatArray) -> Callable[[Level], Pairs]:
+        """Draws a level's spots in proportion to ``priority``, with partners from each adjacent cell and from afar."""
+        priority, reach = priority.take(self.order), np.zeros(len(priority) + 1)
+        np.cumsum(priority, out=reach[1:])
+        return partial(self._sample_pairs, self.cell.take(self.order), priority, reach)
 
     def sample_pairs(self, priority: FloatArray) -> list[Pairs]:
-        """Per level, spots drawn in proportion to ``priority``, with partners from each adjacent cell and from afar."""
-        priority, finest = priority[self.order], self.cell[self.order]
-        reach = np.r_[0, np.cumsum(priority)]
-        return [self._sample_pairs(level, finest, priority, reach) for level in self.levels]
+        """For every level; see :meth:`pair_sampler`."""
+        return list(map(self.pair_sampler(priority), self.levels))
 
-    def _sample_pairs(self, level: Level, finest: IntArray, priority: FloatArray, reach: FloatArray) -> Pairs:
+    def _sample_pairs(self, finest: IntArray, priority: FloatArray, reach: FloatArray, level: Level) -> Pairs:
         # Spots that have few others in their cell differ more from each other.
         n_first = 1024 if len(self.order) < 3 * len(level.corners) else 384
-        n_draws, n_axes = 2, len(self.axes)
+        n_draws = 2
 
         def draw(at: FloatArray) -> IntArray:
             return np.minimum(np.searchsorted(reach, at, "right"), len(self.order)) - 1
 
         first = draw((np.arange(n_first) + GOLDEN) * reach[-1] / n_first)
         own = level.ancestors[finest[first]]
-        cell_at = np.full(len(level.keys) + 1, -1)
+        cell_at = np.full(len(level.keys), -1)
         cell_at[level.corners[:, 0]] = np.arange(len(level.corners))
-        near = cell_at[_find(level.keys, level.keys[level.corners[own, 0]] + _packed(grid_steps(n_axes))[:, None])]
+        around = level.neighbors[level.corners[own, 0]].T
+        near = np.where(around == around[len(around) // 2], -1, cell_at[around])
+        near[len(near) // 2] = own
         # Strata x first spots; the last stratum is the whole tissue.
         low = np.r_[reach[level.starts[near]], np.zeros((1, n_first))]
         mass = np.r_[np.where(near < 0, 0, reach[level.starts[near + 1]] - low[:-1]), np.full((1, n_first), reach[-1])]
@@ -128,6 +132,7 @@ class Pyramid:
         return Pairs(places, level.ancestors[finest[places]], share / (priority[first] * priority[second]))
 
 
+@cache
 def grid_steps(n_axes: int, steps: tuple[int, ...] = (-1, 0, 1)) -> IntArray:
     """Every combination of steps along the axes, the first axis changing fastest."""
     return np.array(list(product(steps, repeat=n_axes)))[:, ::-1]
@@ -140,38 +145,65 @@ def build_pyramid(frame: FloatArray, length: float) -> Pyramid:
     position = frame / length + _MARGIN
     extent = position.max()
     spare_bits = _BITS - int(extent).bit_length()
-    curve = z_curve_keys(position * 2.0**spare_bits, _BITS)
-    order = np.argsort(curve).astype(np.uint32)
-    curve, listed = curve[order] >> (n_axes * spare_bits), position.take(order, axis=0)
+    curve = z_curve_keys(position, _BITS, scale=2.0**spare_bits)
+    order = stable_order(curve)
+    curve, listed = curve.take(order) >> (n_axes * spare_bits), position.take(order, axis=0)
 
-    starts, ancestors = np.arange(len(order)), np.empty(0, np.uint32)
     cell, levels = np.empty(len(order), np.uint32), []
     for number in range(max(int(np.ceil(np.log2(extent))), 2)):
-        is_first = np.r_[True, curve[1:] != curve[:-1]]
-        merged = np.cumsum(is_first, dtype=np.uint32) - np.uint32(1)
-        starts, curve = starts[is_first], curve[is_first] >> n_axes
+        is_first = _starts_run(curve)
+        merged, firsts = np.cumsum(is_first, dtype=np.uint32) - np.uint32(1), np.flatnonzero(is_first)
+        curve = curve.take(firsts) >> n_axes
         if number == 0:
-            cell[order], ancestors = merged, np.arange(len(starts), dtype=np.uint32)
+            cell[order], starts, ancestors = merged, firsts, np.arange(len(firsts), dtype=np.uint32)
+            points = listed.take(starts, axis=0).astype(np.int64)
         else:
-            ancestors = merged[ancestors]
-        lowest = _packed(listed.take(starts, axis=0).astype(np.int64) >> number)
-        keys, corners = np.unique(lowest[:, None] + _packed(grid_steps(n_axes, (0, 1))), return_inverse=True)
-        around = _find(keys, keys + _packed(grid_steps(n_axes))[:, None])
-        neighbors = np.where(around < 0, np.arange(len(keys)), around).T.astype(np.uint32, order="C")
-        corners = corners.reshape(len(starts), -1).astype(np.uint32)
-        levels.append(Level(length * 2**number, np.r_[starts, len(order)], ancestors, corners, keys, neighbors))
+            starts, ancestors, points = starts.take(firsts), merged.take(ancestors), points.take(firsts, axis=0) >> 1
+        levels.append(Level(length * 2**number, np.append(starts, len(order)), ancestors, *_nodes(points)))
     return Pyramid(position, cell, order, np.asfortranarray(listed), tuple(levels))
 
 
-def _packed(points: IntArray) -> IntArray:
+def _nodes(cells: IntArray) -> tuple[IntArray, IntArray, IntArray]:
+    """A level's ``corners``, ``keys`` and ``neighbors``, from its cells' grid coordinates."""
+    lowest, to_corners = packed(cells), packed(grid_steps(cells.shape[1], (0, 1)))
+    by_key = stable_order(lowest)
+    lowest = lowest.take(by_key)
+    keys = np.sort(lowest + to_corners[:, None], axis=None)
+    keys = keys[_starts_run(keys)]
+    places = np.empty_like(by_key)
+    places[by_key] = np.arange(len(by_key))
+    corners = find(keys, lowest, to_corners).take(places, axis=0)
+    neighbors = find(keys, keys, packed(grid_steps(cells.shape[1])), or_own_place=True)
+    return corners.view(np.uint32), keys, neighbors.view(np.uint32)
+
+
+def _starts_run(values: IntArray) -> BoolArray:
+    is_first = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_first[1:])
+    return is_first
+
+
+def packed(points: IntArray) -> IntArray:
     """One integer for each row of grid coordinates; adding two of them adds the rows."""
-    return points @ (1 << (_BITS + 1) * np.arange(points.shape[1]))
+    return sum(axis << (_BITS + 1) * number for number, axis in enumerate(points.T))
 
 
-def _find(keys: IntArray, wanted: IntArray) -> IntArray:
-    """The place of each wanted key among the ascending keys, or -1."""
-    place = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-    return np.where(keys[place] == wanted, place, -1)
+def find(keys: IntArray, wanted: IntArray, steps: IntArray, *, or_own_place: bool = False) -> IntArray:
+    """Wanted x steps: the place of their sum among the keys, else -1. The keys and the wanted ones ascend."""
+    places = np.empty((len(wanted), len(steps)), np.int32)
+    _merge(keys, wanted, steps, or_own_place, places)
+    return places
+
+
+@kernel
+def _merge(keys: IntArray, wanted: IntArray, steps: IntArray, or_own_place: bool, places: IntArray) -> None:
+    for step in range(len(steps)):
+        place, last = np.uint64(0), np.uint64(len(keys) - 1)
+        for own in range(len(wanted)):
+            key = wanted[own] + steps[step]
+            while keys[place] < key and place < last:
+                place += np.uint64(1)
+            places[own, step] = np.int64(place) if keys[place] == key else own if or_own_place else -1
 
 
 @kernel(inline=True)
@@ -186,12 +218,6 @@ def within_cell(position: FloatArray, spot: int, scale: float, n_axes: int) -> t
 def tent(x: float, y: float, z: float, corner: int) -> float:
     """The weight of a place in a cell on one of its corners."""
     return (x if corner & 1 else 1 - x) * (y if corner & 2 else 1 - y) * (z if corner & 4 else 1 - z)
-
-
-@kernel(inline=True)
-def child_weight(step: int, n_axes: int) -> float:
-    """The weight in a tent of the finer one at this row of :func:`grid_steps`."""
-    return (1 + step % 3 % 2) * (1 + step // 3 % 3 % 2) * (1 + step // 9 % 2) / (1 << n_axes)
 
 
 @kernel

@@ -1,7 +1,8 @@
 """The loops behind a level's traces, cell by cell over spots in the pyramid's order.
 
-A spot's features are never stored: they follow from its ``position`` times ``scale``, and its ``factors`` if that
-array has rows. ``axes`` is a tuple, so loops over corners have a length known at compilation and are unrolled.
+A spot's features are never stored: they follow from its ``position`` times ``scale``, and its ``factors`` if there are
+any. ``axes`` is a tuple, so loops over corners have a length known at compilation and are unrolled.
+``basis`` is None if Q is only its ``constant``; the code for arguments that are None is never compiled.
 """
 
 from functools import cache
@@ -16,12 +17,13 @@ from svgenes.methods.multiscale._pyramid import grid_steps, tent, within_cell
 
 
 @kernel(inline=True)
-def _features(position: FloatArray, scale: float, factors: FloatArray, spot: int, n_axes: int, found: Any) -> None:
-    x, y, z = within_cell(position, spot, scale, n_axes)
-    for corner in range(1 << n_axes):
+def _features(
+    position: FloatArray, scale: float, factors: FloatArray | None, spot: int, axes: tuple[int, ...], found: Any
+) -> None:
+    x, y, z = within_cell(position, spot, scale, len(axes))
+    for corner in range(1 << len(axes)):
         found[corner] = tent(x, y, z, corner)
-    if len(factors):
-        for corner in range(1 << n_axes):
+        if factors is not None:
             found[corner] *= factors[corner, spot]
 
 
@@ -37,10 +39,11 @@ def gram(
     corners: IntArray,
     position: FloatArray,
     scale: float,
-    factors: FloatArray,
-    weights: FloatArray,
-    basis: FloatArray,
+    factors: FloatArray | None,
     axes: tuple[int, ...],
+    constant: float,
+    basis: FloatArray | None,
+    weights: FloatArray,
     stencil: FloatArray,
     mixed: FloatArray,
 ) -> None:
@@ -53,26 +56,21 @@ def gram(
             for b in range(n_corners):
                 products[8 * a + b] = 0.0
         for spot in range(starts[cell], starts[cell + 1]):
-            _features(position, scale, factors, spot, len(axes), f)
+            _features(position, scale, factors, spot, axes, f)
             for a in range(n_corners):
                 weighted = weights[spot] * f[a]
                 sums[a] += weighted
                 for b in range(n_corners):
                     if b <= a:
                         products[8 * a + b] += weighted * f[b]
+                if basis is not None:
+                    for k in range(1, basis.shape[1]):
+                        mixed[corners[cell, a], k] += weighted * basis[spot, k]
         for a in range(n_corners):
             node = corners[cell, a]
-            mixed[node, 0] += basis[0, 0] * sums[a]
+            mixed[node, 0] += constant * sums[a]
             for b in range(n_corners):
-                stencil[node, centre + _place(b) - _place(a)] += products[8 * max(a, b) + min(a, b)]
-    if basis.shape[1] > 1:
-        for cell in range(len(corners)):
-            for spot in range(starts[cell], starts[cell + 1]):
-                _features(position, scale, factors, spot, len(axes), f)
-                for a in range(n_corners):
-                    weighted, node = weights[spot] * f[a], corners[cell, a]
-                    for k in range(1, basis.shape[1]):
-                        mixed[node, k] += weighted * basis[spot, k]
+                stencil[node, centre + _place(b) - _place(a)] += products[8 * a + b if b <= a else 8 * b + a]
 
 
 @kernel
@@ -81,33 +79,29 @@ def diagonal(
     corners: IntArray,
     position: FloatArray,
     scale: float,
-    factors: FloatArray,
-    basis: FloatArray,
+    factors: FloatArray | None,
+    axes: tuple[int, ...],
+    constant: float,
+    basis: FloatArray | None,
     node_weights: FloatArray,
     weighted_loadings: FloatArray,
     overlap: FloatArray,
-    axes: tuple[int, ...],
     found: FloatArray,
     shift: FloatArray,
 ) -> None:
     """Fill in K_ii, and ``shift`` (covariates x spots), by which K_ij = f_i . f_j - shift_i . Q_j - Q_i . shift_j."""
-    n_corners, constant, first_shift = 1 << len(axes), basis[0, 0], shift[0]
-    f, weights, pulls, offset = registers(8), registers(8), registers(8), overlap[0, 0] * constant
+    n_corners, offset = 1 << len(axes), overlap[0, 0] * constant
+    f, weights, pulls = registers(8), registers(8), registers(8)
     for cell in range(len(corners)):
         for a in range(n_corners):
             weights[a], pulls[a] = node_weights[corners[cell, a]], weighted_loadings[corners[cell, a], 0]
         for spot in range(starts[cell], starts[cell + 1]):
-            _features(position, scale, factors, spot, len(axes), f)
+            _features(position, scale, factors, spot, axes, f)
             own, along = 0.0, -0.5 * offset
             for a in range(n_corners):
                 own += weights[a] * f[a] * f[a]
                 along += pulls[a] * f[a]
-            found[spot], first_shift[spot] = own - 2 * along * constant, along
-    if basis.shape[1] > 1:
-        for cell in range(len(corners)):
-            for spot in range(starts[cell], starts[cell + 1]):
-                _features(position, scale, factors, spot, len(axes), f)
-                own = along = 0.0
+            if basis is not None:
                 for k in range(1, basis.shape[1]):
                     further = 0.0
                     for other in range(basis.shape[1]):
@@ -117,33 +111,26 @@ def diagonal(
                     shift[k, spot] = further
                     along -= 0.5 * overlap[0, k] * basis[spot, k]
                     own -= 2 * further * basis[spot, k]
-                found[spot] += own - 2 * along * constant
-                first_shift[spot] += along
+            found[spot], shift[0, spot] = own - 2 * along * constant, along
 
 
 @kernel
 def diagonal_sums(
-    listed: FloatArray, variance: FloatArray, basis: FloatArray, order: IntArray, by_spot: FloatArray
+    listed: FloatArray, variance: FloatArray, leverage: FloatArray, rounded: FloatArray
 ) -> tuple[float, float, float, float, float]:
-    """Sum d v, its square and cube, d v h and d v**2; and copy d to the spots' own order."""
-    trace = squares = cubes = response = 0.0
+    """Sum d v, its square and cube, d v h and d v**2; and copy d to single precision."""
+    trace = squares = cubes = null_mean_factor = response = 0.0
     for place in range(len(listed)):
-        own = listed[place] * variance[place]
+        own, rounded[place] = listed[place] * variance[place], listed[place]
         trace += own
         squares += own * own
         cubes += own * own * own
+        null_mean_factor += own * leverage[place]
         response += own * variance[place]
-    null_mean_factor = response * basis[0, 0] ** 2
-    if basis.shape[1] > 1:
-        for place in range(len(listed)):
-            for k in range(1, basis.shape[1]):
-                null_mean_factor += listed[place] * (variance[place] * basis[place, k]) ** 2
-    for place in range(len(listed)):
-        by_spot[order[place]] = listed[place]
     return trace, squares, cubes, null_mean_factor, response
 
 
-@kernel
+@kernel(strict=True)
 def weigh_and_multiply(
     neighbors: IntArray,
     root: FloatArray,
@@ -177,17 +164,19 @@ def _triangles(n_axes: int) -> IntArray:
     return np.column_stack([centre + a, centre + b, centre + a + b, n_orders]).astype(np.uint32)
 
 
-@kernel
+@kernel(strict=True)
 def _sum_triangles(neighbors: IntArray, stencil: FloatArray, triangles: IntArray) -> float:
     total = 0.0
     for node in range(len(stencil)):
+        own = 0.0
         for row in range(len(triangles)):
             a, b, c, n_orders = triangles[row, 0], triangles[row, 1], triangles[row, 2], triangles[row, 3]
-            total += n_orders * stencil[node, a] * stencil[neighbors[node, a], b] * stencil[node, c]
+            own += n_orders * stencil[node, a] * stencil[neighbors[node, a], b] * stencil[node, c]
+        total += own
     return total
 
 
-@kernel
+@kernel(strict=True)
 def sum_of_cubes(
     places: IntArray,
     cells: IntArray,
@@ -195,29 +184,31 @@ def sum_of_cubes(
     corners: IntArray,
     position: FloatArray,
     scale: float,
-    factors: FloatArray,
+    factors: FloatArray | None,
+    axes: tuple[int, ...],
+    constant: float,
+    basis: FloatArray | None,
     variance: FloatArray,
-    basis: FloatArray,
     node_weights: FloatArray,
     shift: FloatArray,
-    axes: tuple[int, ...],
 ) -> tuple[float, float]:
     """The sums of K_ij**3 v_i v_j and of its size over a weighted sample of pairs."""
     total = absolute = 0.0
     first, second = registers(8), registers(8)
     for pair in range(len(weight)):
         i, j, value = places[pair, 0], places[pair, 1], 0.0
-        _features(position, scale, factors, i, len(axes), first)
-        _features(position, scale, factors, j, len(axes), second)
+        _features(position, scale, factors, i, axes, first)
+        _features(position, scale, factors, j, axes, second)
         for a in range(1 << len(axes)):
             node, partner = corners[cells[pair, 0], a], 0.0
             for b in range(1 << len(axes)):
                 partner += second[b] * (corners[cells[pair, 1], b] == node)
             value += node_weights[node] * first[a] * partner
-        value -= (shift[0, i] + shift[0, j]) * basis[0, 0]
-        for k in range(1, basis.shape[1]):
-            value -= shift[k, i] * basis[j, k] + basis[i, k] * shift[k, j]
-        term = weight[pair] * variance[i] * variance[j] * value**3
+        value -= (shift[0, i] + shift[0, j]) * constant
+        if basis is not None:
+            for k in range(1, basis.shape[1]):
+                value -= shift[k, i] * basis[j, k] + basis[i, k] * shift[k, j]
+        term = weight[pair] * variance[i] * variance[j] * value * value * value
         total += term
-        absolute += abs(term)
+        absolute += term if term > 0 else -term
     return total, absolute

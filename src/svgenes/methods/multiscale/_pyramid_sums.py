@@ -1,20 +1,25 @@
-"""Summing sparse genes onto every level of a pyramid, at a cost that follows their non-zeros."""
+"""Summing sparse genes onto every level of a pyramid, at a cost that follows their non-zeros.
+
+Each row of nodes is filled up to whole strips of eight. A coarser level then follows from a finer one by adding strips,
+four times as fast as node by node.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._runtime.intrinsics import prefetch
+from svgenes._runtime.intrinsics import add_scaled
 from svgenes._runtime.jit import kernel
+from svgenes._stats.blocks import kernel_arrays
 from svgenes._types import FloatArray, IntArray
-from svgenes.methods.multiscale._pyramid import Pyramid, child_weight, tent, within_cell
+from svgenes.methods.multiscale._pyramid import Pyramid, find, grid_steps, packed, tent, within_cell
 from svgenes.methods.multiscale._pyramid_traces import LevelMoments
+from svgenes.methods.multiscale._residuals import Residuals
 
+_STRIP = 8
 # Sweeping this many nodes costs as much as visiting one non-zero.
-_NODES_PER_ENTRY = 16
-# With more spots than this, what a gene touches is no longer in the CPU's cache.
-_CACHED_SPOTS = 400_000
+_NODES_PER_ENTRY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,19 +27,10 @@ class NodeMetric:
     """How the nodes of all levels are weighted and centred."""
 
     weights: FloatArray
-    #: Covariates x nodes: the loadings times the weights.
-    weighted_loadings: FloatArray
+    #: Covariates x nodes.
+    loadings: FloatArray
     #: Levels x covariates x covariates: the loadings' weighted products.
     overlap: FloatArray
-
-    @classmethod
-    def of(cls, levels: Sequence[LevelMoments]) -> "NodeMetric":
-        pulls = [level.loadings.T * level.node_weights for level in levels]
-        return cls(
-            np.concatenate([level.node_weights for level in levels]),
-            np.ascontiguousarray(np.concatenate(pulls, axis=1)),
-            np.array([weighted_loadings @ level.loadings for weighted_loadings, level in zip(pulls, levels)]),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,68 +40,71 @@ class FlatPyramid:
     position: FloatArray
     cell: IntArray
     ancestors: IntArray
+    #: Per cell, the corners with the lower first coordinate. Their partners are the next nodes.
     corners: IntArray
-    #: Per node above the finest level; a missing child is one past the last node.
+    #: Per half of a strip above the finest level, where the finer strips under it start; a missing one is all zeros.
     children: IntArray
     node_starts: IntArray
+    #: Per level, the numbers of its own nodes among these.
+    places: list[IntArray]
 
     @classmethod
     def of(cls, pyramid: Pyramid) -> "FlatPyramid":
-        levels = pyramid.levels
-        node_starts = np.cumsum([0, *(len(level.keys) for level in levels)])
+        levels, places, strips, node_starts = pyramid.levels, [], [], [0]
+        for level in levels:
+            strip = level.keys // _STRIP
+            is_first = np.r_[True, strip[1:] != strip[:-1]]
+            places.append(((is_first.cumsum() - 1) * _STRIP + level.keys % _STRIP + node_starts[-1]).astype(np.uint32))
+            strips.append(strip[is_first])
+            node_starts.append(node_starts[-1] + _STRIP * len(strips[-1]))
+        rows = packed(grid_steps(len(pyramid.axes))[1::3]) // _STRIP
+        below = (find(fine, (2 * own[:, None] + [0, 1]).ravel(), rows) for fine, own in zip(strips, strips[1:]))
+        children = [np.where(own < 0, node_starts[-1], own * _STRIP + start) for own, start in zip(below, node_starts)]
         cell_starts = np.cumsum([0, *(len(level.corners) for level in levels)])
-        below = map(pyramid.children, range(1, len(levels)))
-        children = [np.where(nodes < 0, node_starts[-1], nodes + start) for nodes, start in zip(below, node_starts)]
         return cls(
             pyramid.position,
             pyramid.cell,
             np.array([level.ancestors + np.uint32(start) for level, start in zip(levels, cell_starts)]),
-            np.concatenate([level.corners + np.uint32(start) for level, start in zip(levels, node_starts)]),
+            np.concatenate([own.take(level.corners[:, ::2]) for level, own in zip(levels, places)]),
             np.concatenate(children).astype(np.uint32, order="C"),
-            node_starts.astype(np.uint64),
+            np.array(node_starts, np.uint64),
+            places,
         )
 
-    def energies(
-        self, indptr: IntArray, spots: IntArray, values: FloatArray, coefficients: FloatArray, metric: NodeMetric
-    ) -> FloatArray:
-        """Genes x levels: the weighted sum of squares of (F' values - loadings @ coefficients) over the nodes."""
-        axes = tuple(range(self.position.shape[1]))
+    def metric(self, levels: Sequence[LevelMoments]) -> NodeMetric:
+        """The levels' weights and loadings on these nodes."""
+        n_nodes = int(self.node_starts[-1])
+        weights, loadings = _zeros(n_nodes), _zeros(levels[0].loadings.shape[1] * n_nodes).reshape(-1, n_nodes)
+        for places, level in zip(self.places, levels):
+            weights[places], loadings[:, places] = level.node_weights, level.loadings.T
+        return NodeMetric(weights, loadings, np.array([level.overlap for level in levels]))
+
+    def energies(self, residuals: Residuals, metric: NodeMetric) -> FloatArray:
+        """Genes x levels: the weighted sum of squares of F' r over the nodes."""
+        axes, coefficients = tuple(range(self.position.shape[1])), residuals.coefficients
         energies = np.einsum("lgk,gk->gl", coefficients @ metric.overlap, coefficients, order="C")
-        _add_energies(
-            indptr, spots, values, coefficients, self.position, self.cell, self.ancestors, self.corners, self.children,
-            self.node_starts, metric.weights, metric.weighted_loadings, axes, np.zeros(len(metric.weights) + 1),
-            energies,
+        sums, rows = _zeros(len(metric.weights) + _STRIP), _zeros(_STRIP * (len(self.children) + 1))
+        _energies(
+            *kernel_arrays(residuals.block), residuals.genes, residuals.weights, coefficients, self.position, self.cell,
+            self.ancestors, self.corners, self.children, self.node_starts, metric.weights, metric.loadings, axes, sums,
+            rows[_STRIP:], rows[_STRIP - 1 :], energies,
         )  # fmt: skip
         return energies
 
 
-@kernel(inline=True)
-def _look_ahead(
-    spots: IntArray,
-    entry: int,
-    stop: int,
-    position: FloatArray,
-    cell: IntArray,
-    corners: IntArray,
-    n_axes: int,
-    sums: FloatArray,
-) -> None:
-    """A spot leads to its cell, that to its corners and those to their sums: ask for each before it is needed."""
-    last = stop - np.uint64(1)
-    spot = spots[min(entry + np.uint64(96), last)]
-    prefetch(position, spot * n_axes)
-    prefetch(cell, spot)
-    prefetch(corners, cell[spots[min(entry + np.uint64(32), last)]] << n_axes)
-    own = cell[spots[min(entry + np.uint64(12), last)]]
-    for corner in range(0, 1 << n_axes, 2):
-        prefetch(sums, corners[own, corner])
+def _zeros(length: int) -> FloatArray:
+    """Placed so that each strip is one line of the CPU's cache."""
+    room = np.zeros(length + _STRIP)
+    return room[-room.ctypes.data // room.itemsize % _STRIP :][:length]
 
 
 @kernel
-def _add_energies(
+def _energies(
     indptr: IntArray,
     spots: IntArray,
-    values: FloatArray,
+    data: FloatArray,
+    genes: IntArray,
+    spot_weights: FloatArray,
     coefficients: FloatArray,
     position: FloatArray,
     cell: IntArray,
@@ -114,54 +113,62 @@ def _add_energies(
     children: IntArray,
     node_starts: IntArray,
     weights: FloatArray,
-    weighted_loadings: FloatArray,
+    loadings: FloatArray,
     axes: tuple[int, ...],
     sums: FloatArray,
+    rows: FloatArray,
+    before: FloatArray,
     energies: FloatArray,
 ) -> None:
-    """Fine levels visit only the nodes that a gene touches; once that is most of them, whole levels are swept."""
-    n_levels, n_covariates, is_large = energies.shape[1], len(weighted_loadings), len(cell) > _CACHED_SPOTS
-    for gene in range(len(energies)):
-        start, stop, scale, sweeping = indptr[gene], indptr[gene + 1], 1.0, False
+    """Fine levels visit only the nodes that a gene touches; once that is many of them, whole levels are swept.
+
+    ``energies`` starts as that of the fitted part alone.
+    """
+    n_levels, one, two = energies.shape[1], np.uint64(1), np.uint64(2)
+    for row in range(len(genes)):
+        start, stop, scale, sweeping = indptr[genes[row]], indptr[genes[row] + 1], 1.0, False
         for level in range(n_levels):
-            first, last = node_starts[level], node_starts[level + 1]
+            first, last, energy = node_starts[level], node_starts[level + 1], 0.0
             if not sweeping:
                 for entry in range(start, stop):
-                    if is_large and level == 0:
-                        _look_ahead(spots, entry, stop, position, cell, corners, len(axes), sums)
-                    spot, value = spots[entry], values[entry]
-                    own = ancestors[level, cell[spot]] if level else cell[spot]
+                    spot = spots[entry]
+                    own, value = ancestors[level, cell[spot]] if level else cell[spot], data[entry] * spot_weights[spot]
                     x, y, z = within_cell(position, spot, scale, len(axes))
-                    # Corners that differ along the first axis are consecutive nodes.
-                    for corner in range(0, 1 << len(axes), 2):
-                        left, edge = np.uint64(corners[own, corner]), value * tent(0.0, y, z, corner)
-                        sums[left] += edge * (1 - x)
-                        sums[left + np.uint64(1)] += edge * x
+                    for pair in range(1 << len(axes) - 1):
+                        left, edge = np.uint64(corners[own, pair]), value * tent(0.0, y, z, 2 * pair)
+                        sums[left] += edge - edge * x
+                        sums[left + one] += edge * x
                 scale /= 2
                 sweeping = last - first <= _NODES_PER_ENTRY * (stop - start)
-            energy, mean = 0.0, 2 * coefficients[gene, 0]
-            if sweeping:
-                for node in range(last, node_starts[min(level + 2, n_levels)]):
-                    total, below = 0.0, children[node - node_starts[1]]
-                    for step in range(3 ** len(axes)):
-                        total += child_weight(step, len(axes)) * sums[below[step]]
-                    sums[node] = total
-                for k in range(1, n_covariates):
-                    along = 0.0
+                if not sweeping:
+                    for entry in range(start, stop):
+                        own = ancestors[level, cell[spots[entry]]]
+                        for corner in range(1 << len(axes)):
+                            node, fitted = np.uint64(corners[own, corner >> 1] + (corner & 1)), 0.0
+                            for k in range(len(loadings)):
+                                fitted += coefficients[row, k] * loadings[k, node]
+                            energy += weights[node] * sums[node] * (sums[node] - 2 * fitted)
+                            sums[node] = 0.0
+                    energies[row, level] += energy
+                    continue
+                for k in range(1, len(loadings)):
+                    coefficient = coefficients[row, k]
                     for node in range(first, last):
-                        along += weighted_loadings[k, node] * sums[node]
-                    energy -= 2 * coefficients[gene, k] * along
-                for node in range(first, last):
-                    energy += sums[node] * (weights[node] * sums[node] - mean * weighted_loadings[0, node])
-                    sums[node] = 0.0
-            else:
-                for entry in range(start, stop):
-                    own = ancestors[level, cell[spots[entry]]]
-                    for corner in range(1 << len(axes)):
-                        node = corners[own, corner]
-                        total, expected = sums[node], mean * weighted_loadings[0, node]
-                        for k in range(1, n_covariates):
-                            expected += 2 * coefficients[gene, k] * weighted_loadings[k, node]
-                        energy += total * (weights[node] * total - expected)
-                        sums[node] = 0.0
-            energies[gene, level] += energy
+                        sums[node] -= coefficient * loadings[k, node]
+            if level + 1 < n_levels:
+                # Add up the finer rows under each coarser one, and then the neighbours along it.
+                n_coarser, offset = node_starts[level + 2] - last, (last - node_starts[1]) // np.uint64(_STRIP // 2)
+                for half in range(n_coarser // np.uint64(_STRIP // 2)):
+                    at = half * _STRIP
+                    for lane in range(_STRIP):
+                        rows[np.uint64(at + lane)] = 0.0
+                    for step in range(3 ** (len(axes) - 1)):
+                        weight = (1 + step % 3 % 2) * (1 + step // 3 % 2) / (1 << len(axes))
+                        add_scaled(rows, at, weight, sums, children[offset + half, step], _STRIP)
+                for node in range(n_coarser):
+                    sums[last + node] = before[two * node] + 2 * rows[two * node] + rows[two * node + one]
+            mean = coefficients[row, 0]
+            for node in range(first, last):
+                centred, sums[node] = sums[node] - mean * loadings[0, node], 0.0
+                energy += weights[node] * centred * centred
+            energies[row, level] = energy

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._types import FloatArray
+from svgenes._types import FloatArray, IntArray
 from svgenes.methods.multiscale import _pyramid_kernels as kernels
 from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
 
@@ -25,10 +25,12 @@ class SpotWeights:
     #: Q, whose first column is constant, and the noise basis W, which may have no columns.
     basis: FloatArray
     noise_basis: FloatArray
+    leverage: FloatArray
 
     @classmethod
     def of(cls, pyramid: Pyramid, variance: FloatArray, basis: FloatArray, noise_basis: FloatArray) -> "SpotWeights":
-        return cls(*(values.take(pyramid.order, axis=0) for values in (variance, basis, noise_basis)))
+        variance, basis, noise_basis = (each.take(pyramid.order, axis=0) for each in (variance, basis, noise_basis))
+        return cls(variance, basis, noise_basis, variance * np.einsum("ik,ik->i", basis, basis))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +41,12 @@ class LevelMoments:
     node_weights: FloatArray
     #: B, nodes x covariates.
     loadings: FloatArray
-    #: d_i = K_ii.
-    diagonal: FloatArray
-    #: At the finest level, each spot's sum over the other spots of v_j times the uncentred K_ij.
+    #: B' diag(node_weights) B.
+    overlap: FloatArray
+    #: d_i = K_ii, listed in the pyramid's ``order``.
+    listed_diagonal: FloatArray
+    order: IntArray
+    #: Likewise listed, at the finest level: each spot's sum over the other spots of v_j times the uncentred K_ij.
     neighbor_weight: FloatArray | None
     #: The sums of d v, (d v)**2 and d v h, h being the leverage.
     trace: float
@@ -58,40 +63,53 @@ class LevelMoments:
     #: ``pairs`` with v_i W_ik v_j W_jl in place of v_i v_j, for the columns k and l of the noise basis W.
     noise_pairs: FloatArray
 
+    @property
+    def diagonal(self) -> FloatArray:
+        """In the spots' own order."""
+        diagonal = np.empty_like(self.listed_diagonal)
+        diagonal[self.order] = self.listed_diagonal
+        return diagonal
+
 
 def level_traces(
-    pyramid: Pyramid, number: int, spots: SpotWeights, sample: Pairs, factors: FloatArray | None = None
+    pyramid: Pyramid,
+    number: int,
+    spots: SpotWeights,
+    sample: Pairs,
+    factors: FloatArray | None = None,
+    diagonal: FloatArray | None = None,
 ) -> LevelMoments:
-    """The features are the tents, times ``factors`` (corners x spots in the pyramid's order) if there are any."""
+    """The features are the tents, times ``factors`` (corners x spots in the pyramid's order) if there are any.
+
+    ``diagonal`` is room for the result's ``listed_diagonal``.
+    """
     level, axes, n_spots = pyramid.levels[number], pyramid.axes, len(pyramid.order)
     variance, basis, noise_basis = spots.variance, spots.basis, spots.noise_basis
-    features = pyramid.listed, 0.5**number, np.empty((0, 0)) if factors is None else factors
-    cells = level.starts.astype(np.uint64), level.corners
+    constant, further = basis[0, 0], basis if basis.shape[1] > 1 else None
+    features = pyramid.listed, 0.5**number, factors, axes, constant
+    cells = level.starts.view(np.uint64), level.corners
     n_nodes, width = level.neighbors.shape
 
-    def gram(weights: FloatArray, basis: FloatArray = basis) -> tuple[FloatArray, FloatArray]:
-        stencil, mixed = np.zeros((n_nodes, width)), np.zeros((n_nodes, basis.shape[1]))
-        kernels.gram(*cells, *features, weights, basis, axes, stencil, mixed)
+    def gram(weights: FloatArray, further: FloatArray | None = further) -> tuple[FloatArray, FloatArray]:
+        stencil, mixed = np.zeros((n_nodes, width)), np.zeros((n_nodes, 1 if further is None else basis.shape[1]))
+        kernels.gram(*cells, *features, further, weights, stencil, mixed)
         return stencil, mixed
 
     stencil, loadings = gram(variance)
-    mass = stencil[:, width // 2]
+    mass = stencil[:, width // 2].copy()
     node_weights = 1 / (1 + mass / mass[mass > 1e-12 * mass.max()].mean()) if mass.any() else np.ones(n_nodes)
     weighted_loadings = node_weights[:, None] * loadings
     overlap = loadings.T @ weighted_loadings
     listed, shift = np.empty(n_spots), np.empty(basis.shape[::-1])
-    kernels.diagonal(*cells, *features, basis, node_weights, weighted_loadings, overlap, axes, listed, shift)
-    diagonal = np.empty(n_spots, np.float32)
+    kernels.diagonal(*cells, *features, further, node_weights, weighted_loadings, overlap, listed, shift)
+    diagonal = np.empty(n_spots, np.float32) if diagonal is None else diagonal
     trace, squares, cubed, null_mean_factor, self_response = kernels.diagonal_sums(
-        listed, variance, basis, pyramid.order, diagonal
+        listed, variance, spots.leverage, diagonal
     )
     neighbor_weight = None
     if number == 0:
-        neighbor_weight, around = (
-            np.empty(n_spots, np.float32),
-            (shift[0] + np.dot(basis, overlap[0] / 2)) / basis[0, 0],
-        )
-        neighbor_weight[pyramid.order] = np.maximum(around - listed * variance, 0)
+        around = (shift[0] + np.dot(basis, overlap[0] / 2)) / constant
+        neighbor_weight = np.maximum(around - listed * variance, 0)
 
     # Each matrix is S - R B' - B R' in the weighted features, for the spot weights v, v W and d v**2.
     root = np.sqrt(node_weights)
@@ -103,7 +121,7 @@ def level_traces(
     for weights in [*(variance * column for column in exact.T), *([] if is_crowded else [listed * variance**2])]:
         stencil, mixed = gram(weights)
         stencils.append(stencil)
-        halves.append(root[:, None] * mixed - b @ (basis.T @ (weights[:, None] * basis)) / 2)
+        halves.append(root[:, None] * mixed - np.dot(b, basis.T @ (weights[:, None] * basis)) / 2)
     moved = np.zeros((len(stencils), *b.shape))
     for stencil, product in zip(stencils, moved):
         kernels.weigh_and_multiply(level.neighbors, root, b, axes, stencil, product)
@@ -111,7 +129,7 @@ def level_traces(
     folded = b.T @ r
     cross = _inner(moved, r)
     products = np.array([[np.vdot(one, other) for other in stencils] for one in stencils]) - 2 * (cross + cross.T)
-    products += 2 * _inner(r @ overlap, r) + 2 * _inner(folded, folded.transpose(0, 2, 1))
+    products += 2 * _inner(np.tensordot(r, overlap, 1), r) + 2 * _inner(folded, folded.transpose(0, 2, 1))
 
     cube = (
         kernels.trace_of_cube(level.neighbors, stencils[0], axes)
@@ -120,23 +138,25 @@ def level_traces(
     )
     repeats = squares * cube / products[0, 0] if is_crowded else products[0, -1]
     noise_pairs, pairs = products[1:, 1:][: exact.shape[1], : exact.shape[1]], products[0, 0] - squares
-    own = noise_basis * (listed * variance)[:, None]
+    own = noise_basis * (listed * variance)[:, None] if noise_basis.size else noise_basis
     if exact.size:
         noise_pairs = noise_pairs - own.T @ own
     elif noise_basis.size:
         # Projecting the covariates out of every column's stencil takes memory in their square. It removes about the
         # same share of each, so the stencils are multiplied as they are and scaled to agree with ``pairs``.
-        plain = np.array([gram(variance * column, basis[:, :1].copy())[0] for column in noise_basis.T])
+        plain = np.array([gram(variance * column, None)[0] for column in noise_basis.T])
         plain *= root[:, None] * root[level.neighbors]
         noise_pairs = _inner(plain, plain)
         noise_pairs *= products[0, 0] * noise_basis[0, 0] ** 2 / noise_pairs[0, 0]
         noise_pairs -= own.T @ own
     drawn = sample.places, sample.cells, sample.weight
-    cubes = kernels.sum_of_cubes(*drawn, level.corners, *features, variance, basis, node_weights, shift, axes)
+    cubes = kernels.sum_of_cubes(*drawn, level.corners, *features, further, variance, node_weights, shift)
     return LevelMoments(
         node_weights=node_weights,
         loadings=loadings,
-        diagonal=diagonal,
+        overlap=overlap,
+        listed_diagonal=diagonal,
+        order=pyramid.order,
         neighbor_weight=neighbor_weight,
         trace=trace,
         diagonal_squares=squares,
@@ -146,7 +166,7 @@ def level_traces(
         triangles=cube - 3 * repeats + 2 * cubed,
         cubes=cubes[0],
         absolute_cubes=cubes[1],
-        response=overlap[0, 0] / basis[0, 0] ** 2 - self_response,
+        response=overlap[0, 0] / constant**2 - self_response,
         noise_pairs=noise_pairs,
     )
 

@@ -9,25 +9,26 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from svgenes._runtime.intrinsics import prefetch
+from svgenes._runtime.intrinsics import add_scaled, prefetch, registers
 from svgenes._runtime.jit import kernel
+from svgenes._stats.blocks import kernel_arrays, with_values
 from svgenes._stats.design import orthonormal_basis
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 
 #: The powers of the residuals that are summed.
 POWERS = (2, 3, 4, 6)
-# Denser genes get a residual at every spot: their zeros matter, and their two parts can cancel badly.
+# With covariates, a sample of spots stands for a gene's zeros. The zeros of denser genes matter more, and are listed.
 _DENSE_SHARE = 0.25
 _SAMPLE_SIZE = 128
-_LANES = 4
-_RUN = 128
-_ROWS_IN_CACHE = 8192
+_LANES = 16
+_AHEAD = 32
+_ROWS_IN_CACHE = 512
 
 
 def dispersions(block: Block, size: FloatArray, sum_of_squares: float) -> FloatArray:
     """Each gene's c by moments, given size factors with mean one and the sum of their squares."""
     sums = np.zeros((3, block.shape[1]))
-    _count_moments(block.indptr.astype(np.uint64), block.indices.view(np.uint32), block.data, size, sums)
+    _count_moments(*kernel_arrays(block), size, sums)
     total, squares, along = sums
     mean = total / len(size)
     return (squares / mean - 2 * along - len(size)) / sum_of_squares + mean
@@ -47,11 +48,11 @@ def weighted_basis(variance: FloatArray, covariates: FloatArray | None) -> Float
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """Some genes' residuals: ``values`` at ``spots``, less v Q ``coefficients`` everywhere."""
+    """Some genes' residuals: the weights times their columns of a block, less v Q ``coefficients`` everywhere."""
 
-    indptr: IntArray
-    spots: IntArray
-    values: FloatArray
+    block: Block
+    genes: IntArray
+    weights: FloatArray
     coefficients: FloatArray
     #: The weighted mean, sum(w y) / sum(v).
     mean: FloatArray
@@ -59,92 +60,111 @@ class Residuals:
     powers: FloatArray
     #: Genes x the model's ``factors``: the sum of each times r**2.
     weighted_squares: FloatArray
-    #: r**2 at the listed spots.
-    squares: FloatArray
-    #: Genes x the model's sample: r**2 at the spots that are not listed, else 0.
-    sampled_squares: FloatArray
     #: Whether nothing but rounding error is left.
     is_flat: BoolArray
+    #: With covariates: r**2 at the block's entries, and at genes x the sampled spots where the block has none.
+    squares: FloatArray | None = None
+    sampled_squares: FloatArray | None = None
 
-    def listed(self, values: FloatArray, n_spots: int) -> Block:
-        """A block of these values at the listed spots."""
-        layout = self.spots.view(np.int32), self.indptr.astype(np.int32)
-        return sparse.csc_array((values, *layout), shape=(n_spots, len(self.mean)))
+    def sparse_part(self) -> Block:
+        """Spots x genes of w y."""
+        own = self.block[:, self.genes]
+        return with_values(own, own.data * self.weights[own.indices])
 
 
 @dataclass(frozen=True, eq=False)
 class ResidualModel:
     """What genes with the same c share.
 
-    Sums of r**2 are exact. In higher powers the zeros of a sparse gene count for little, and a sample stands for them.
+    Sums of r**2 are exact. So are the higher powers, unless there are covariates and a sample stands for the zeros.
     """
 
     weights: FloatArray
-    #: Spots x (v, factors), in single precision and side by side, so that a spot is one read from memory.
+    #: Spots x (v, factors), in single precision and side by side, so that a spot is one read from memory. Further rows
+    #: let ``_LANES`` numbers be read from anywhere.
     table: FloatArray
-    basis: FloatArray
+    #: Q's constant, and the whole of Q if it has further columns.
+    constant: float
+    basis: FloatArray | None
     #: Q' V diag(factor) V Q for a factor of ones, then for each of the others.
     shared_squares: FloatArray
+    #: The sums of v to each of ``POWERS``.
+    variance_powers: FloatArray
     sample: IntArray
-    #: Each spot's place in ``sample``, or its length.
-    slots: IntArray
 
     @classmethod
-    def of(
-        cls, weights: FloatArray, variance: FloatArray, basis: FloatArray, factors: list[FloatArray], order: IntArray
-    ) -> "ResidualModel":
-        """All but ``basis`` must be exact in single precision. The sample is spread evenly along ``order``."""
+    def of(cls, weights: FloatArray, basis: FloatArray, columns: FloatArray, order: IntArray) -> "ResidualModel":
+        """``columns`` holds v and then the factors, in single precision and listed in ``order``.
+
+        The sample is spread evenly along that order. The weights must be exact in single precision too.
+        """
         size = min(_SAMPLE_SIZE, len(order))
         sample = order[(2 * np.arange(size) + 1) * len(order) // (2 * size)]
-        fitted = basis * variance[:, None]
-        shared = np.array([fitted.T @ fitted, *((fitted.T * factor) @ fitted for factor in factors)])
-        slots = np.full(len(weights), len(sample), np.uint8)
-        slots[sample] = np.arange(len(sample))
-        columns = [variance, *factors]
-        table = np.zeros((len(weights), len(columns) + -len(columns) % _LANES), np.float32)
-        for start in range(0, len(table), _ROWS_IN_CACHE):
-            rows = slice(start, start + _ROWS_IN_CACHE)
-            for index, column in enumerate(columns):
-                table[rows, index] = column[rows]
-        return cls(weights.astype(np.float32), table, basis, shared, sample, slots)
+        squares = np.square(columns[0], dtype=float)
+        cubes = squares * columns[0]
+        powers = np.array([squares.sum(), cubes.sum(), squares @ squares, cubes @ cubes])
+        table, sums = np.empty((len(order) + _LANES, len(columns)), np.float32), np.zeros(len(columns))
+        table[len(order) :] = 0
+        _fill_table(columns, order.astype(np.uint32), squares, table, sums)
+        constant, weights = float(basis[0, 0]), weights.astype(np.float32)
+        if basis.shape[1] == 1:
+            shared = np.r_[powers[0], sums[1:]][:, None, None] * constant**2
+            return cls(weights, table, constant, None, shared, powers, sample)
+        fitted = basis.take(order, axis=0) * columns[0][:, None]
+        shared = np.array([fitted.T @ fitted, *((fitted.T * factor) @ fitted for factor in columns[1:])])
+        return cls(weights, table, constant, basis, shared, powers, sample)
 
     def residuals(self, block: Block, genes: IntArray) -> Residuals:
         """Fit these columns of a block."""
-        n_spots, n_genes = block.shape[0], len(genes)
-        starts, stops = block.indptr[genes].astype(np.uint64), block.indptr[genes + 1].astype(np.uint64)
-        is_dense = stops - starts > _DENSE_SHARE * n_spots
-        indptr = np.zeros(n_genes + 1, np.uint64)
-        np.cumsum(np.where(is_dense, np.uint64(n_spots), stops - starts), out=indptr[1:])
-        spots, values, squares = np.empty(indptr[-1], np.uint32), np.empty(indptr[-1]), np.empty(indptr[-1])
-        coefficients, powers = np.zeros((n_genes, self.basis.shape[1])), np.zeros((n_genes, len(POWERS)))
-        weighted, unlisted = np.zeros((n_genes, self.table.shape[1])), np.ones((n_genes, len(self.sample) + 1))
-        _fit(
-            starts, stops, block.indices.view(np.uint32), block.data, is_dense, self.weights, self.table, self.basis,
-            self.slots, indptr, spots, values, squares, coefficients, powers, weighted, unlisted, np.empty(_RUN),
-        )  # fmt: skip
-        mean = coefficients[:, 0] * self.basis[0, 0]
-        fitted = np.vecdot(coefficients @ self.shared_squares[0], coefficients)
-        coefficients[is_dense] = 0
+        (n_spots, _), n_genes, squares, sampled_squares = block.shape, len(genes), None, None
+        if self.basis is not None:
+            block, genes = _with_zeros_of_dense_genes(block[:, genes]), np.arange(n_genes)
+            squares = np.empty(block.nnz)
+        coefficients = np.zeros((n_genes, self.shared_squares.shape[1]))
+        powers, listed_fit = np.zeros((2, n_genes, len(POWERS)))
+        weighted = np.zeros((n_genes, self.table.shape[1] + _LANES))
+        model = self.weights, self.table, self.constant, self.basis
+        _fit(*kernel_arrays(block), genes, *model, coefficients, powers, listed_fit, weighted, squares)
+
+        mean, has_zeros = coefficients[:, 0] * self.constant, np.diff(block.indptr)[genes] < n_spots
         shared = np.einsum("fgk,gk->gf", coefficients @ self.shared_squares, coefficients)
-        sampled = -unlisted[:, :-1] * (coefficients @ (self.basis[self.sample].T * self.table[self.sample, 0]))
-        second = sampled * sampled
-        third, stands_for = second * sampled, n_spots / len(self.sample)
-        powers[:, 0] += shared[:, 0]
-        powers[:, 1] += stands_for * third.sum(axis=1)
-        powers[:, 2] += stands_for * np.vecdot(second, second)
-        powers[:, 3] += stands_for * np.vecdot(third, third)
-        weighted = weighted[:, 1 : shared.shape[1]] + shared[:, 1:]
-        is_flat = powers[:, 0] <= 1e-12 * fitted
-        return Residuals(indptr, spots, values, coefficients, mean, powers, weighted, squares, second, is_flat)
+        if self.basis is None:
+            squared, cubed = mean * mean, -mean * mean * mean
+            at_zeros = np.column_stack([squared, cubed, squared**2, cubed**2]) * self.variance_powers - listed_fit
+        else:
+            sampled = -coefficients @ (self.basis[self.sample].T * self.table[self.sample, 0])
+            sampled *= with_values(block, np.ones(block.nnz))[self.sample].T.toarray() == 0
+            sampled_squares = sampled * sampled
+            cubes = sampled_squares * sampled
+            higher = [cubes.sum(axis=1), np.vecdot(sampled_squares, sampled_squares), np.vecdot(cubes, cubes)]
+            at_zeros = np.c_[shared[:, 0] - listed_fit[:, 0], np.transpose(higher) * n_spots / len(self.sample)]
+        powers += at_zeros * has_zeros[:, None]
+        weighted = weighted[:, 1 : shared.shape[1]] + shared[:, 1:] * has_zeros[:, None]
+        is_flat = powers[:, 0] <= 1e-12 * shared[:, 0]
+        return Residuals(
+            block, genes, self.weights, coefficients, mean, powers, weighted, is_flat, squares, sampled_squares
+        )
 
     def sums(self, residuals: Residuals, columns: FloatArray, power: int) -> FloatArray:
-        """Genes x columns: the sum over spots of each column times an even power of r."""
-        listed = residuals.listed(residuals.squares ** (power // 2), len(columns)).T @ columns
+        """Genes x columns: the sum over spots of each column times an even power of r. Only with covariates."""
+        assert residuals.squares is not None and residuals.sampled_squares is not None
+        listed = with_values(residuals.block, residuals.squares ** (power // 2)).T @ columns
         sampled = residuals.sampled_squares ** (power // 2) @ columns[self.sample]
         return listed + sampled * len(columns) / len(self.sample)
 
 
-@kernel
+def _with_zeros_of_dense_genes(block: Block) -> Block:
+    n_spots, lengths = block.shape[0], np.diff(block.indptr)
+    is_dense = (lengths > _DENSE_SHARE * n_spots) & (lengths < n_spots)
+    if not is_dense.any():
+        return block
+    values = block[:, is_dense].T.toarray(order="C")
+    layout = np.tile(np.arange(n_spots, dtype=np.int32), len(values)), np.arange(0, values.size + 1, n_spots)
+    joined = sparse.hstack([block[:, ~is_dense], sparse.csc_array((values.ravel(), *layout))], format="csc")
+    return joined[:, np.argsort(np.argsort(is_dense, kind="stable"))]
+
+
+@kernel(strict=True)  # Vector lanes only slow down these scattered reads.
 def _count_moments(indptr: IntArray, indices: IntArray, data: FloatArray, size: FloatArray, sums: FloatArray) -> None:
     for gene in range(len(indptr) - 1):
         total = squares = along = 0.0
@@ -155,78 +175,70 @@ def _count_moments(indptr: IntArray, indices: IntArray, data: FloatArray, size: 
         sums[0, gene], sums[1, gene], sums[2, gene] = total, squares, along
 
 
-@kernel(strict=True)  # Vector lanes only slow down these scattered reads.
+@kernel
+def _fill_table(columns: FloatArray, order: IntArray, squares: FloatArray, table: FloatArray, sums: FloatArray) -> None:
+    """Also sum each column times ``squares``."""
+    for start in range(0, len(order), _ROWS_IN_CACHE):
+        for column in range(len(columns)):
+            total, places = 0.0, range(np.uint64(start), np.uint64(min(start + _ROWS_IN_CACHE, len(order))))
+            for place in places:
+                total += columns[column, place] * squares[place]
+            for place in places:
+                table[order[place], column] = columns[column, place]
+            sums[column] += total
+
+
+@kernel(strict=True)
 def _fit(
-    starts: IntArray,
-    stops: IntArray,
-    indices: IntArray,
-    data: FloatArray,
-    is_dense: BoolArray,
-    weights: FloatArray,
-    table: FloatArray,
-    basis: FloatArray,
-    slots: IntArray,
     indptr: IntArray,
     spots: IntArray,
-    values: FloatArray,
-    squares: FloatArray,
+    data: FloatArray,
+    genes: IntArray,
+    weights: FloatArray,
+    table: FloatArray,
+    constant: float,
+    basis: FloatArray | None,
     coefficients: FloatArray,
     powers: FloatArray,
+    listed_fit: FloatArray,
     weighted: FloatArray,
-    unlisted: FloatArray,
-    excesses: FloatArray,
+    squares: FloatArray | None,
 ) -> None:
-    n_covariates, constant = basis.shape[1], basis[0, 0]
-    for gene in range(len(starts)):
-        first, last, dense, total = indptr[gene], indptr[gene + 1], is_dense[gene], 0.0
-        if dense:
-            for entry in range(first, last):
-                spots[entry], values[entry] = entry - first, 0.0
-        for entry in range(starts[gene], stops[gene]):
-            spot = indices[entry]
-            target, value = first + (np.uint64(spot) if dense else entry - starts[gene]), data[entry] * weights[spot]
-            spots[target], values[target] = spot, value
-            unlisted[gene, slots[spot]] = 0.0
+    """Over a gene's entries, sum the powers of r, those of r at a zero, and the table times the squares' difference."""
+    width, sums = table.shape[1], registers(_LANES)
+    for row in range(len(genes)):
+        start, stop, total = indptr[genes[row]], indptr[genes[row] + 1], 0.0
+        for entry in range(start, stop):
+            value = data[entry] * weights[spots[entry]]
             total += value
-            for k in range(1, n_covariates):
-                coefficients[gene, k] += value * basis[spot, k]
-        coefficients[gene, 0] = total * constant
-
-        mean, second, third, fourth, sixth = total * constant * constant, 0.0, 0.0, 0.0, 0.0
-        for run in range(first, last, np.uint64(_RUN)):
-            start = np.uint64(run)
-            stop = min(start + np.uint64(_RUN), last)
+            if basis is not None:
+                for k in range(1, basis.shape[1]):
+                    coefficients[row, k] += value * basis[spots[entry], k]
+        coefficients[row, 0] = total * constant
+        # The caller adds the fitted part at every spot, unless the gene has no zeros and the two would only cancel.
+        mean, has_zeros = total * constant * constant, 1.0 if stop - start < len(weights) else 0.0
+        for column in range(0, width, _LANES):
+            r2 = r3 = r4 = r6 = f2 = f3 = f4 = f6 = 0.0
+            for lane in range(_LANES):
+                sums[lane] = 0.0
             for entry in range(start, stop):
-                # Asking for the next run's rows now halves the time on a large section.
-                ahead = spots[min(entry + np.uint64(_RUN), last - np.uint64(1))] * table.shape[1]
+                # Asking for the rows early halves the time on a large section.
+                ahead = spots[entry + np.uint64(_AHEAD) if entry + np.uint64(_AHEAD) < stop else entry] * width
                 prefetch(table, ahead)
-                prefetch(table, ahead + table.shape[1] - 1)
+                prefetch(table, ahead + _LANES - 1)
                 spot, fitted = spots[entry], mean
-                for k in range(1, n_covariates):
-                    fitted += coefficients[gene, k] * basis[spot, k]
+                if basis is not None:
+                    for k in range(1, basis.shape[1]):
+                        fitted += coefficients[row, k] * basis[spot, k]
                 fitted *= table[spot, 0]
-                residual = values[entry] - fitted
-                square = residual * residual
-                if dense:
-                    values[entry], fitted = residual, 0.0
-                # The caller adds the square of the fitted part at every spot.
-                excess = square - fitted * fitted
-                squares[entry], excesses[entry - start] = square, excess
-                second += excess
-                third += square * residual
-                fourth += square * square
-                sixth += square * square * square
-            # Four sums at a time stay in registers. That of the first column, v, is not used.
-            for column in range(0, table.shape[1], _LANES):
-                a = b = c = d = 0.0
-                for entry in range(start, stop):
-                    row, excess = table[spots[entry]], excesses[entry - start]
-                    a += excess * row[column]
-                    b += excess * row[column + 1]
-                    c += excess * row[column + 2]
-                    d += excess * row[column + 3]
-                weighted[gene, column] += a
-                weighted[gene, column + 1] += b
-                weighted[gene, column + 2] += c
-                weighted[gene, column + 3] += d
-        powers[gene, 0], powers[gene, 1], powers[gene, 2], powers[gene, 3] = second, third, fourth, sixth
+                residual = data[entry] * weights[spot] - fitted
+                square, fit_square = residual * residual, fitted * fitted
+                cube, fit_cube = square * residual, fit_square * fitted
+                r2, r3, r4, r6 = r2 + square, r3 + cube, r4 + square * square, r6 + cube * cube
+                f2, f3, f4, f6 = f2 + fit_square, f3 - fit_cube, f4 + fit_square * fit_square, f6 + fit_cube * fit_cube
+                add_scaled(sums, 0, square - has_zeros * fit_square, table, spot * width + column, _LANES)
+                if squares is not None:
+                    squares[entry] = square
+            add_scaled(weighted, row * weighted.shape[1] + column, 1.0, sums, 0, _LANES)
+            powers[row, 0], powers[row, 1], powers[row, 2], powers[row, 3] = r2, r3, r4, r6
+            listed_fit[row, 0], listed_fit[row, 1], listed_fit[row, 2], listed_fit[row, 3] = f2, f3, f4, f6

@@ -48,7 +48,7 @@ class _Contrasts:
             third[domain], noise_loadings[:, domain] = squares @ contrast, squares @ basis
         second = noise_loadings[0] / basis[0, 0] / (variance @ (1 - leverage))
         uneven = unshrunk(basis @ noise_loadings, leverage) if basis.shape[1] > 1 else None
-        model = ResidualModel.of(weights, variance, basis, [], order)
+        model = ResidualModel.of(weights, basis, variance[None, order].astype(np.float32), order)
         return cls(model, loadings, second, third / variance.sum(), noise_loadings[0] / basis[0, 0], uneven)
 
 
@@ -69,12 +69,12 @@ class _Domains:
 
         Also return which genes have no residuals.
         """
-        (n_spots, n_genes), n_domains = block.shape, len(self.sizes)
+        n_genes, n_domains = block.shape[1], len(self.sizes)
         found, is_flat = np.empty((4, n_genes, n_domains)), np.empty(n_genes, bool)
         for number, genes in self.noise.classes(block):
             contrasts = self.classes[number]
             residuals = contrasts.model.residuals(block, genes)
-            sums = label_sums(self.labels, n_domains, residuals.listed(residuals.values, n_spots))
+            sums = label_sums(self.labels, n_domains, residuals.sparse_part())
             sums -= residuals.coefficients @ contrasts.loadings
             m2, m3 = residuals.powers.T[:2, :, None]
             variance = m2 * contrasts.second

@@ -8,7 +8,8 @@ import numpy as np
 from svgenes._types import Array, Block, Columns
 from svgenes.methods import Genes, Info, Method, Section, register
 from svgenes.methods.multiscale._depth import estimate_depth
-from svgenes.methods.multiscale._geometry import Grids, PreparedTest
+from svgenes.methods.multiscale._forms import Grids
+from svgenes.methods.multiscale._geometry import PreparedTest
 from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._noise import Depth
 
@@ -56,7 +57,7 @@ class Multiscale(Method):
     def block_size(self, section: Section) -> int:
         # The cost follows the non-zeros. Small blocks of sparse genes would leave threads waiting for the interpreter.
         typical = 2**19 * section.n_genes // max(int(section.n_detected.sum()), 1)
-        return int(np.clip(min(typical, 2**24 // section.n_spots), 4, 2048))
+        return int(np.clip(min(typical, 2**28 // section.n_spots), 4, 2048))
 
     def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth]:
         return Grids.of(section, lay_pyramid(section, self.finest_scale)), estimate_depth(section, genes)
