@@ -59,7 +59,9 @@ def test_shared_neighbours_are_jaccard_indices():
     coords = np.random.default_rng(0).random((40, 2))
     sets = [set(row) for row in cdist(coords, coords).argsort(axis=1)[:, :7]]
     jaccard = np.array([[len(a & b) / len(a | b) for b in sets] for a in sets]) - np.eye(40)
-    np.testing.assert_allclose(graphs.shared_neighbor_graph(coords, 6, 0.1).toarray(), jaccard * (jaccard >= 0.1))
+    np.testing.assert_allclose(
+        graphs.shared_neighbor_graph(coords, 6, 0.1).toarray(), np.triu(jaccard * (jaccard >= 0.1))
+    )
 
 
 def test_graphs_that_would_fill_the_memory_are_refused():

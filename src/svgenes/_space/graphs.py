@@ -4,17 +4,20 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import Delaunay, KDTree
 
-from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._runtime.jit import kernel
+from svgenes._runtime.threads import thread_map
 from svgenes._space.neighbors import nearest_neighbors
 from svgenes._space.order import distinct_rows, snapped
 from svgenes._space.representatives import thinned
-from svgenes._stats.blocks import entry_owners
+from svgenes._space.triangles import SHEAR, delaunay_triangles
+from svgenes._stats.blocks import entry_owners, kernel_arrays
 from svgenes._types import BoolArray, FloatArray, Graph, IntArray
 
 #: The most edges that a graph may have, counting both directions.
 MAX_EDGES = 200_000_000
 #: Distances that are equal on a lattice differ by rounding errors; a limit on length is stretched by this factor.
 SLACK = 1 + 1e-7
+_ROWS_AT_A_TIME = 2**14
 
 
 def neighbor_graph(neighbors: IntArray, weights: FloatArray | None = None) -> Graph:
@@ -73,27 +76,83 @@ def _triangulate(places: FloatArray) -> tuple[Graph, IntArray]:
         chain = np.argsort(centred @ axes.sum(axis=0)).astype(np.int32)
         links = sparse.csr_array((np.ones(n_places - 1), (chain[:-1], chain[1:])), shape=(n_places, n_places))
         return undirected(links), stand_in
+    if places.shape[1] == 2:
+        corners = delaunay_triangles(places)
+        ends = corners.ravel(), np.roll(corners, 1, axis=1).ravel()
+        return undirected(sparse.csr_array((np.ones(corners.size), ends), shape=(n_places, n_places))), stand_in
     points = centred if len(axes) == places.shape[1] else centred @ axes.T
-    # A slight shear gives every square of a lattice the same diagonal, and keeps straight borders straight.
-    mesh = Delaunay(points @ (np.eye(len(axes)) + 2.0**-20 * np.tri(len(axes), k=-1)))
+    mesh = Delaunay(points @ (np.eye(len(axes)) + SHEAR * np.tri(len(axes), k=-1)))
     stand_in[mesh.coplanar[:, 0]] = mesh.coplanar[:, 2]
     starts, neighbors = mesh.vertex_neighbor_vertices
     return sparse.csr_array((np.ones(len(neighbors)), neighbors, starts), shape=(n_places, n_places)), stand_in
 
 
 def shared_neighbor_graph(coords: FloatArray, k: int, least: float, n_jobs: int = 1) -> Graph:
-    """The Jaccard index, where it is at least ``least``, of two spots' sets of themselves and ``k`` nearest others."""
+    """The Jaccard index, where it is at least ``least``, of two spots' sets of themselves and ``k`` nearest others.
+
+    Each pair is stored once, above the diagonal.
+    """
     require_few_edges(3 * len(coords) * min(k, len(coords) // 3), "ask for fewer neighbours")
     members = knn_graph(coords, k, n_jobs) + sparse.eye_array(len(coords), format="csr")
-    size, holders = members.indptr[1], members.T.tocsr()
-    parts = []
-    for start in range(0, len(coords), 2**15):
-        stop_if_interrupted()
-        part = members[start : start + 2**15] @ holders
-        part.data /= 2 * size - part.data
-        rows = start + entry_owners(part)
-        parts.append(keep_edges(part, (part.data >= least) & (part.indices != rows)))
-    return sparse.vstack(parts, format="csr")
+    shared = upper_product(members, members.T.tocsr(), n_jobs)
+    shared.data /= 2 * members.indptr[1] - shared.data
+    return keep_edges(shared, shared.data >= least)
+
+
+def upper_product(left: Graph, right: Graph, n_jobs: int) -> Graph:
+    """The part of ``left @ right`` above the diagonal, for positive weights; twice as fast as through scipy."""
+    n_spots = left.shape[0]
+    arrays = *kernel_arrays(left), *kernel_arrays(right if right.has_sorted_indices else right.sorted_indices())
+    starts = np.zeros(n_spots + 1, np.int64)
+
+    def fill(size: int) -> tuple[FloatArray, IntArray]:
+        sums, columns = np.empty(size), np.empty(size, np.int32)
+
+        def rows_from(first: int) -> None:
+            _upper_rows(*arrays, first, min(first + _ROWS_AT_A_TIME, n_spots), starts, columns, sums)
+
+        list(thread_map(rows_from, range(0, n_spots, _ROWS_AT_A_TIME), n_jobs))
+        return sums, columns
+
+    fill(0)
+    np.cumsum(starts, out=starts)
+    narrow = starts.astype(sparse.get_index_dtype(maxval=starts[-1]))
+    return sparse.csr_array((*fill(starts[-1]), narrow) if starts[-1] else left.shape, shape=left.shape)
+
+
+@kernel
+def _upper_rows(
+    left_starts: IntArray,
+    middles: IntArray,
+    left_weights: FloatArray,
+    right_starts: IntArray,
+    ends: IntArray,
+    right_weights: FloatArray,
+    first: int,
+    last: int,
+    starts: IntArray,
+    columns: IntArray,
+    sums: FloatArray,
+) -> None:
+    """Without room for the sums, only count each row's into ``starts``."""
+    row, reached = np.zeros(len(starts)), np.empty(len(starts), np.uint32)
+    for spot in range(first, last):
+        size = 0
+        for edge in range(left_starts[spot], left_starts[spot + 1]):
+            middle, weight = middles[edge], left_weights[edge]
+            for onward in range(np.int64(right_starts[middle + 1]) - 1, np.int64(right_starts[middle]) - 1, -1):
+                end = ends[onward]
+                if end <= spot:
+                    break
+                reached[size] = end
+                size += row[end] == 0
+                row[end] += weight * right_weights[onward]
+        for entry in range(size):
+            if len(sums):
+                columns[starts[spot] + entry], sums[starts[spot] + entry] = reached[entry], row[reached[entry]]
+            row[reached[entry]] = 0.0
+        if not len(sums):
+            starts[spot + 1] = size
 
 
 def require_few_edges(n_edges: float, remedy: str) -> None:
@@ -110,8 +169,9 @@ def edge_lengths(coords: FloatArray, graph: Graph) -> FloatArray:
 
 def keep_edges(graph: Graph, keep: BoolArray) -> Graph:
     """The graph with only those edges for which ``keep``, laid out like ``graph.data``, is true."""
-    starts = np.r_[0, np.cumsum(keep)][graph.indptr].astype(graph.indptr.dtype)
-    return sparse.csr_array((graph.data[keep], graph.indices[keep], starts), shape=graph.shape)
+    kept_before = np.zeros(len(keep) + 1, graph.indptr.dtype)
+    np.cumsum(keep, out=kept_before[1:])
+    return sparse.csr_array((graph.data[keep], graph.indices[keep], kept_before[graph.indptr]), shape=graph.shape)
 
 
 def undirected(graph: Graph) -> Graph:

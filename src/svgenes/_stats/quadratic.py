@@ -171,7 +171,7 @@ class GraphForm:
         def times(vector: FloatArray) -> FloatArray:
             return upper @ vector + vector @ upper + own * vector
 
-        squared = upper.power(2)
+        squared = sparse.csr_array((upper.data**2, upper.indices, upper.indptr), shape=upper.shape)
         edge_squares = squared.sum(axis=0) + squared.sum(axis=1)
         diagonal = own - 2 * shift
         row_squares = edge_squares + own**2 - 2 * (shift * rows + times(shift))

@@ -14,6 +14,7 @@ from svgenes._stats.score_tests import one_step_on, spot_scores, wald
 from svgenes._stats.tails import log_chi2_tail, log_normal_tail
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.domain._layers import order_layers, relative_depth
 from svgenes.methods.domain._markers import domains_of, fractions
 
@@ -78,6 +79,7 @@ class Belayer(Method):
                 raise ValueError(f"layer_order must list two or more labels, each once, not {self.layer_order!r}.")
             object.__setattr__(self, "layer_order", names)
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Layers:
         domains = domains_of(section, _MAX_LAYERS)
         contacts = find_contacts(section.coords, domains, section.n_jobs)

@@ -12,6 +12,7 @@ from svgenes._stats.multiple import simes
 from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Array, Block, BoolArray, Columns, IntArray
 from svgenes.methods import Info, Method, Section, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.domain._adjacent import adjacent_domains
 from svgenes.methods.domain._markers import domains_of, fractions, means_in_and_out
 from svgenes.methods.domain._meta_genes import meta_gene_weights
@@ -76,6 +77,7 @@ class SpaGCN(Method):
                 require_number(option, getattr(self, option), at_most=at_most)
         self.require_number("n_meta_steps", at_most=20, whole=True)
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Comparisons:
         domains = domains_of(section)
         return _Comparisons(section, domains, adjacent_domains(section.coords, domains))

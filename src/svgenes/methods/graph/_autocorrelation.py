@@ -11,6 +11,7 @@ from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null, Sums
 from svgenes._types import Block, BoolArray, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Method, Section, ShuffledStatistic, UntestableSectionError
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._values import Values
 
@@ -63,9 +64,10 @@ class Autocorrelation(Method):
     def columns(self, state: Neighborhoods, sums: Sums, genes: Centred) -> Columns:
         """The results."""
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> Neighborhoods:
-        form = section.once("form", lambda: form_of(self.graph(section)))
-        return Neighborhoods(section, form, section.once("null", form.null))
+        form = form_of(self.graph(section))
+        return Neighborhoods(section, form, form.null())
 
     def score(self, state: Any, block: Block) -> Columns:
         values = self.values(state.section, block)

@@ -31,8 +31,8 @@ def best_mixture(ordered: FloatArray, sizes: range) -> Mixture:
         ordered = ordered[((np.arange(_MOST_VALUES) + 0.5) * n_values / _MOST_VALUES).astype(int)]
     fits = [_fit_mixture(ordered, size) for size in sizes]
     criteria = [(3 * size - 1) * np.log(n_values) - 2 * n_values * fit[1] for size, fit in zip(sizes, fits)]
-    best = fits[int(np.argmin(criteria))][0]
-    return Mixture(*best[:, np.argsort(best[1])])
+    best = fits[criteria.index(min(criteria))][0]
+    return Mixture(*best[:, best[1].argsort()])
 
 
 def best_split(values: FloatArray, counts: IntArray) -> int:
@@ -42,13 +42,15 @@ def best_split(values: FloatArray, counts: IntArray) -> int:
     return int(np.argmax(excess**2 / (below[:-1] * (below[-1] - below[:-1]))))
 
 
-def otsu(values: FloatArray) -> tuple[Mixture, IntArray]:
+def otsu(values: FloatArray, counts: IntArray) -> tuple[Mixture, IntArray]:
     """The two sides of the threshold, among 256, that leaves most variance between them; and each value's side."""
-    counts, edges = np.histogram(values, 256)
+    binned, edges = np.histogram(values, 256, weights=counts)
     centres = (edges[1:] + edges[:-1]) / 2
-    above = values > centres[best_split(centres, counts)]
-    sides = np.array([[len(side) / len(values), side.mean(), side.std()] for side in (values[~above], values[above])])
-    return Mixture(*sides.T), above.astype(np.intp)
+    side = (values > centres[best_split(centres, binned)]).astype(np.intp)
+    sizes = np.bincount(side, counts)
+    means = np.bincount(side, counts * values) / sizes
+    variances = np.bincount(side, counts * (values - means[side]) ** 2) / sizes
+    return Mixture(sizes / sizes.sum(), means, np.sqrt(variances)), side
 
 
 @kernel(strict=True)

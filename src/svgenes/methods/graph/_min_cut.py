@@ -1,6 +1,7 @@
 """Minimum cuts of an undirected graph, and labellings by a series of them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,10 +29,19 @@ class Network:
         reverse = np.argsort(graph.indices, kind="stable").astype(np.uint32)
         return cls(graph.indptr.astype(np.uint32), tails, graph.indices.astype(np.uint32), reverse)
 
+    @cached_property
+    def pieces(self) -> IntArray:
+        """Each node's connected piece of the graph."""
+        return self.segments(np.zeros(len(self.starts) - 1, np.intp))
+
     def best_set(self, gains: IntArray, capacities: IntArray) -> BoolArray:
         """The largest set of nodes that maximises its total gain less the capacity of the arcs that leave it."""
         stop_if_interrupted()
-        return _push_relabel(self.starts, self.heads, self.reverse, gains.astype(np.int64), capacities.astype(np.int64))
+        return _push_relabel(self.starts, self.heads, self.reverse, gains.astype(np.int64), capacities.astype(np.int32))
+
+    def segments(self, labels: IntArray) -> IntArray:
+        """Number the connected sets of equal labels, in the order of their first nodes."""
+        return _flood(self.starts, self.heads, labels.astype(np.intp, copy=False))
 
     def expand_labels(self, costs: IntArray, boundary: IntArray, label_cost: int) -> IntArray:
         """Boykov, Veksler and Zabih's alpha-expansion from all zeros; exact for two labels without a label cost.
@@ -40,19 +50,53 @@ class Network:
         ``label_cost`` for each label in use.
         """
         n_labels, n_nodes = costs.shape
-        labels, nodes = np.zeros(n_nodes, np.intp), np.arange(n_nodes)
-        energy, unchanged = costs[0].sum() + label_cost, 1
+        labels, n_used, unchanged = np.zeros(n_nodes, np.intp), 1, 1
         for label in np.arange(1, 5 * n_labels) % n_labels:
-            gains, capacities = _expansion(self.starts, self.heads, labels, label, costs, boundary)
-            moved = np.where(self.best_set(gains, capacities), label, labels)
-            found = costs[moved, nodes].sum() + boundary[moved[self.tails], moved[self.heads]].sum() // 2
-            found += label_cost * np.count_nonzero(np.bincount(moved))
+            if n_used == 1:
+                gains = 2 * (costs[labels[0]] - costs[label])
+                capacities = np.full(len(self.heads), 2 * boundary[labels[0], label], np.int32)
+            else:
+                gains, capacities = _expansion(self.starts, self.heads, labels, label, costs, boundary)
             unchanged += 1
-            if found < energy:
-                labels, energy, unchanged = moved, found, 1
+            if (chosen := self.best_set(gains, capacities)).any():
+                moved, gain = np.where(chosen, label, labels), gains @ chosen
+                gain = (gain - _cut_capacity(self.starts, self.heads, chosen, capacities)) // 2
+                now_used = np.count_nonzero(np.bincount(moved))
+                if gain > label_cost * (now_used - n_used):
+                    labels, n_used, unchanged = moved, now_used, 1
             if unchanged == n_labels or n_labels == 2:
                 break
         return labels
+
+
+@kernel
+def _flood(starts: IntArray, heads: IntArray, labels: IntArray) -> IntArray:
+    segments, pending = np.full(len(labels), -1), np.empty(len(labels), np.uint32)
+    n_segments = 0
+    for seed in range(len(labels)):
+        if segments[seed] >= 0:
+            continue
+        segments[seed], pending[0], front, back = n_segments, seed, 0, 1
+        while front < back:
+            node = pending[front]
+            front += 1
+            for arc in range(starts[node], starts[node + 1]):
+                other = heads[arc]
+                if segments[other] < 0 and labels[other] == labels[seed]:
+                    segments[other], pending[back] = n_segments, other
+                    back += 1
+        n_segments += 1
+    return segments
+
+
+@kernel
+def _cut_capacity(starts: IntArray, heads: IntArray, chosen: BoolArray, capacities: IntArray) -> int:
+    total = 0
+    for node in range(len(chosen)):
+        if chosen[node]:
+            for arc in range(starts[node], starts[node + 1]):
+                total += 0 if chosen[heads[arc]] else capacities[arc]
+    return total
 
 
 @kernel
@@ -60,7 +104,7 @@ def _expansion(
     starts: IntArray, heads: IntArray, labels: IntArray, label: int, costs: IntArray, boundary: IntArray
 ) -> tuple[IntArray, IntArray]:
     """Twice the gains and capacities of the cut that decides which nodes take ``label``."""
-    gains, capacities = np.empty(len(labels), np.int64), np.empty(len(heads), np.int64)
+    gains, capacities = np.empty(len(labels), np.int64), np.empty(len(heads), np.int32)
     for node in range(len(labels)):
         own = labels[node]
         gain = 2 * (costs[own, node] - costs[label, node])
@@ -76,7 +120,16 @@ def _expansion(
 def _push_relabel(starts: IntArray, heads: IntArray, reverse: IntArray, excess: IntArray, room: IntArray) -> BoolArray:
     """Push positive excess towards negative, in Goldberg and Tarjan's way; return the nodes that cannot reach any."""
     n_nodes = len(excess)
-    height, queue = np.empty(n_nodes, np.int64), np.empty(n_nodes, np.int64)
+    height, queue = np.empty(n_nodes, np.int32), np.empty(n_nodes, np.uint32)
+    # Most excess has a deficit next to it, and needs no heights.
+    for node in range(n_nodes):
+        if excess[node] > 0:
+            for arc in range(starts[node], starts[node + 1]):
+                flow = max(min(excess[node], room[arc], -excess[heads[arc]]), 0)
+                room[arc] -= flow
+                room[reverse[arc]] += flow
+                excess[heads[arc]] += flow
+                excess[node] -= flow
     while True:
         # Each round starts from the true distances to a deficit.
         size = 0
@@ -86,7 +139,7 @@ def _push_relabel(starts: IntArray, heads: IntArray, reverse: IntArray, excess: 
                 height[node], queue[size] = 0, node
                 size += 1
         front = 0
-        while front < size:
+        while front < size < n_nodes:
             node = queue[front]
             front += 1
             for arc in range(starts[node], starts[node + 1]):

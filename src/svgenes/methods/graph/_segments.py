@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse, special
-from scipy.sparse.csgraph import connected_components
+from scipy import special
 
 from svgenes._stats.tails import log_poisson_tail
 from svgenes._types import FloatArray, IntArray
@@ -16,6 +15,33 @@ from svgenes.methods.graph._min_cut import Network
 _LABEL_COST = 10
 _SMALL_TISSUE = 1000
 _LARGEST_NOISE_SEGMENT = 9
+#: A mixture with a level that holds less than this share of the spots gives way to one of two components.
+_LEAST_LEVEL_SHARE = 0.1
+
+
+class Gene(NamedTuple):
+    """A gene by its distinct values, of which a sparse one has few."""
+
+    #: Ascending, and raised if need be so that none is negative.
+    values: FloatArray
+    counts: IntArray
+    #: Each spot's index into ``values``.
+    value_of: IntArray
+
+    @classmethod
+    def of(cls, spots: IntArray, nonzeros: FloatArray, n_spots: int) -> "Gene":
+        """Take a column of a block."""
+        values = np.unique(np.append(nonzeros, 0) if len(spots) < n_spots else nonzeros)
+        value_of = np.full(n_spots, values.searchsorted(0))
+        value_of[spots] = own = values.searchsorted(nonzeros)
+        counts = np.bincount(own, minlength=len(values))
+        counts[values == 0] += n_spots - len(spots)
+        return cls(values - min(values[0], 0), counts, value_of)
+
+    @property
+    def n_zeros(self) -> int:
+        """The number of spots without the gene."""
+        return 0 if self.values[0] else int(self.counts[0])
 
 
 class Cut(NamedTuple):
@@ -42,16 +68,16 @@ class Cut(NamedTuple):
         return bool(self.log_p < np.log(0.01))
 
 
-def segment_gene(network: Network, values: FloatArray, moran: float) -> Cut:
+def segment_gene(network: Network, gene: Gene, moran: float) -> Cut:
     """Choose between the mixture's levels and Otsu's, then raise the smoothness until tiny segments are gone."""
-    n_spots, n_zeros = len(values), np.count_nonzero(values == 0)
+    n_spots, n_zeros = len(gene.value_of), gene.n_zeros
     smoothness = 100 if moran < 0.05 else 60 if moran < 0.1 else 10
-    model, least_merit = _Model(network, values, *_mixture_levels(values)), 0
-    if n_spots < _SMALL_TISSUE and n_zeros > n_spots / 3 and _has_zero_patch(network, values):
-        model, least_merit = _Model(network, values, *otsu(values)), 1
+    model, least_merit = _Model(network, gene, *_mixture_levels(gene)), 0
+    if n_spots < _SMALL_TISSUE and n_zeros > n_spots / 3 and _has_zero_patch(network, gene):
+        model, least_merit = _Model(network, gene, *otsu(gene.values, gene.counts)), 1
     best = model.cut(smoothness)
     if least_merit == 0 and moran >= 0.1 and n_zeros > n_spots / 5:
-        other = _Model(network, values, *otsu(values))
+        other = _Model(network, gene, *otsu(gene.values, gene.counts))
         if (rival := other.cut(smoothness)).merit > best.merit + 8:
             model, least_merit, best = other, 1, rival
 
@@ -65,56 +91,63 @@ def segment_gene(network: Network, values: FloatArray, moran: float) -> Cut:
     return best
 
 
-def _mixture_levels(values: FloatArray) -> tuple[Mixture, IntArray]:
-    positive = np.unique(values[values > 0])
+def _mixture_levels(gene: Gene) -> tuple[Mixture, IntArray]:
+    positive, least = gene.values[gene.values > 0], _LEAST_LEVEL_SHARE * len(gene.value_of)
     # Sparse genes have too few distinct values to fit.
-    fitted = np.r_[np.zeros(max(3 - len(positive), 0)), positive]
-    raised = np.maximum(values, positive[0])
-    mixture = best_mixture(fitted, range(2, min(5, len(fitted))))
+    fitted = np.concatenate([np.zeros(max(3 - len(positive), 0)), positive])
+    raised = np.maximum(gene.values, positive[0])
+    most_levels = 2 if len(gene.value_of) - gene.n_zeros < least else min(4, len(fitted) - 1)
+    mixture = best_mixture(fitted, range(2, most_levels + 1))
     levels = mixture.classify(raised)
-    occupancy = np.bincount(levels)
-    if len(mixture.means) > 2 and occupancy[occupancy > 0].min() < 0.1 * len(values):
-        mixture = best_mixture(fitted, range(2, 3))
-        levels = mixture.classify(raised)
+    if len(mixture.means) > 2:
+        occupancy = np.bincount(levels, gene.counts)
+        if occupancy[occupancy > 0].min() < least:
+            mixture = best_mixture(fitted, range(2, 3))
+            levels = mixture.classify(raised)
     return mixture, levels
 
 
-def _has_zero_patch(network: Network, values: FloatArray) -> bool:
-    rounded, n_spots = np.floor(1000 * values), len(values)
-    size = np.bincount(_segments(network, rounded)).max()
+def _has_zero_patch(network: Network, gene: Gene) -> bool:
+    rounded, n_spots = np.floor(1000 * gene.values)[gene.value_of], len(gene.value_of)
+    size = np.bincount(network.segments(rounded)).max()
     return bool(n_spots / size * special.gammainc(size, size * np.mean(rounded == 0)) < 1e-4)
 
 
 @dataclass(frozen=True, eq=False)
 class _Model:
     network: Network
-    values: FloatArray
+    gene: Gene
     mixture: Mixture
+    #: Of each distinct value.
     levels: IntArray
 
     @cached_property
     def costs(self) -> IntArray:
         """Labels x spots: the signed distance to the boundary between a label and the next."""
-        values, (_, means, sds) = self.values, self.mixture
+        (values, counts, value_of), (_, means, sds) = self.gene, self.mixture
         sds = np.maximum(sds, 1e-12)
         bounds = (means[:-1] * sds[1:] + means[1:] * sds[:-1]) / (sds[1:] + sds[:-1])
-        below = np.arange(len(means))[:, None] <= np.searchsorted(means[1:-1], values, side="right")
-        distances = np.where(below, values - np.r_[bounds, 0][:, None], np.r_[0, bounds][:, None] - values)
-        costs = np.clip(100 * distances, -1e11, 1e11).astype(np.int64)
-        if np.count_nonzero(values > 1) <= min(30, 0.1 * len(values)):
+        bounds = np.concatenate([[0], bounds, [0]])[:, None]
+        below = np.arange(len(means))[:, None] <= means[1:-1].searchsorted(values, side="right")
+        distances = np.where(below, values - bounds[1:], bounds[:-1] - values)
+        costs = (100 * distances).clip(-1e11, 1e11).astype(np.int64)
+        if counts @ (values > 1) <= min(30, 0.1 * len(value_of)) and np.abs(costs).min() < 10:
             # The zeros of a sparse gene would otherwise hardly resist any label.
-            distinct, counts = np.unique(costs, return_counts=True)
-            commonest = abs(distinct[counts.argmax()])
+            distinct = np.unique(costs)
+            tally = np.bincount(distinct.searchsorted(costs.ravel()), np.tile(counts, len(costs)))
+            commonest = abs(distinct[tally.argmax()])
             if 0 < commonest < 10:
                 costs = np.where(np.abs(costs) == commonest, np.sign(costs) * int(np.median(np.abs(distinct))), costs)
-        return costs
+        return costs.take(value_of, axis=1)
 
     def cut(self, smoothness: int) -> Cut:
-        n_spots, n_labels = len(self.values), len(self.mixture.means)
+        n_spots, n_labels = len(self.gene.value_of), len(self.mixture.means)
         steps = np.abs(np.arange(n_labels) - np.arange(n_labels)[:, None])
         labels = self.network.expand_labels(self.costs, smoothness * (1 + steps) * (steps > 0), _LABEL_COST)
-        segments = _segments(self.network, labels)
-        flat = np.bincount(segments * n_labels + self.levels, minlength=(segments.max() + 1) * n_labels)
+        # Nearly every gene ends with one label.
+        segments = self.network.pieces if labels.min() == labels.max() else self.network.segments(labels)
+        cells = segments * n_labels + self.levels[self.gene.value_of]
+        flat = np.bincount(cells, minlength=(segments.max() + 1) * n_labels)
         table = flat.reshape(-1, n_labels)
         sizes, commonest, share = (
             table.sum(axis=1),
@@ -128,14 +161,6 @@ class _Model:
             log_p = np.where(notable, log_poisson_tail(commonest, (sizes + holes) * share), log_p)
         best, noise = log_p.argmin(), 200 * np.count_nonzero(sizes <= _LARGEST_NOISE_SEGMENT) / n_spots
         return Cut(float(log_p[best]), int(sizes[best]), len(sizes), smoothness, float(noise), segments, log_p)
-
-
-def _segments(network: Network, labels: FloatArray) -> IntArray:
-    """Number the connected sets of equal labels."""
-    # An arc between different labels is bent back to its own tail.
-    heads = np.where(labels[network.tails] == labels[network.heads], network.heads, network.tails).view(np.int32)
-    graph = sparse.csr_array((np.ones(len(heads)), heads, network.starts.view(np.int32)), shape=(len(labels),) * 2)
-    return connected_components(graph, connection="weak")[1]
 
 
 def _enclosed_spots(network: Network, segments: IntArray, sizes: IntArray) -> FloatArray:

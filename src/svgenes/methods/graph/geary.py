@@ -10,6 +10,7 @@ from svgenes._stats.quadratic import GraphForm, Sums
 from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Columns, FloatArray
 from svgenes.methods import Info, Section, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.graph._autocorrelation import Neighborhoods, SquidpyAutocorrelation, form_of, gearys_c
 
 
@@ -45,6 +46,7 @@ class Geary(SquidpyAutocorrelation):
         graph_options=("n_neighbors",),
     )
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> Neighborhoods:
         form = form_of(self.graph(section))
         return Neighborhoods(section, form, form.null(differences=True))

@@ -62,7 +62,8 @@ class HRG(Autocorrelation):
         self.require_choice("selection", ("top", "knee"))
 
     def published_graph(self, section: Section) -> Graph:
-        return shared_neighbor_graph(section.coords, self.n_neighbors or 19, _LEAST_OVERLAP, section.n_jobs)
+        # An edge in one direction counts as half of one in both.
+        return 2 * shared_neighbor_graph(section.coords, self.n_neighbors or 19, _LEAST_OVERLAP, section.n_jobs)
 
     def values(self, section: Section, block: Block) -> Values:
         block = section.normalised(block, total=1e4)

@@ -14,6 +14,7 @@ from svgenes._stats.quadratic import GraphForm, Sums
 from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Section, UntestableSectionError, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.graph._autocorrelation import Autocorrelation, Neighborhoods, form_of, morans_i
 from svgenes.methods.graph._values import Values
 
@@ -80,6 +81,7 @@ class Meringue(Autocorrelation):
     def weighted(self, graph: Graph) -> Graph:
         return row_normalised(graph)
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Local:
         if self.log and not section.is_counts:
             raise UntestableSectionError("log=True needs raw counts, as other values are used as given")

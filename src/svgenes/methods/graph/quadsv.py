@@ -1,6 +1,6 @@
 """The Q-test of quadsv."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods._rescoring import by_rescoring
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of
 
@@ -111,10 +112,8 @@ class QuadSV(Method):
         # The series passes over the block a dozen times, so it should stay in the cache.
         return int(np.clip(2**18 // section.n_spots, 8, 256))
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _State:
-        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
-
-    def _geometry(self, section: Section) -> _State:
         graph = section.graph
         if graph is None:
             nearest = knn_graph(section.coords, self.n_neighbors or 4, section.n_jobs)

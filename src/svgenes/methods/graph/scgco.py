@@ -12,6 +12,7 @@ from svgenes._space.gaps import close_gaps
 from svgenes._space.graphs import row_normalised, undirected
 from svgenes._space.order import distinct_rows, snapped
 from svgenes._space.sites import group_averaging
+from svgenes._space.triangles import delaunay_triangles
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null
@@ -19,11 +20,15 @@ from svgenes._types import Block, Columns, FloatArray, Graph
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods._rescoring import by_rescoring
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of, morans_i
 from svgenes.methods.graph._levels import best_mixture
 from svgenes.methods.graph._min_cut import Network
-from svgenes.methods.graph._segments import Cut, segment_gene
+from svgenes.methods.graph._segments import Cut, Gene, segment_gene
+
+#: Pruning depends on the triangles' order, so the original's Qhull finds them while it takes under a second.
+_MOST_FOR_QHULL = 100_000
 
 
 @dataclass(frozen=True)
@@ -70,21 +75,23 @@ class ScGCO(Method):
         graph=True,
         three_d=False,
         rotation_invariant=False,
-        max_spots=500_000,
     )
 
     def __post_init__(self) -> None:
         self.require_number("n_fits", above=-1, whole=True)
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Graphs:
         graph, to_nodes = section.graph, None
         if graph is None:
             points = snapped(close_gaps(section.coords))
-            averaging = group_averaging(distinct_rows(points)[1])
-            first = averaging.indices[averaging.indptr[:-1]]
-            if len(first) < self.info.min_spots:
+            places, place_of = distinct_rows(points)
+            if len(places) < self.info.min_spots:
                 raise UntestableSectionError(f"fewer than {self.info.min_spots} distinct positions")
-            graph, to_nodes = _pruned_delaunay(points[first]), averaging if len(first) < len(points) else None
+            if len(places) < len(points):
+                to_nodes = group_averaging(place_of)
+                points = points[to_nodes.indices[to_nodes.indptr[:-1]]]
+            graph = _pruned_delaunay(points)
         graph = undirected(graph)
         form = form_of(row_normalised(graph))
         return _Graphs(section, to_nodes, Network.of(graph), form, form.null())
@@ -108,9 +115,8 @@ def _test(state: _Graphs, block: Block) -> Columns:
     genes, sums = Centred.of(block), state.form.sums(block)
     moran = morans_i(state.form, sums, genes)
     cuts = np.full((4, block.shape[1]), np.nan)
-    for gene, values in enumerate(dense_genes(block)):
-        if not genes.is_constant[gene]:
-            cuts[:, gene] = _cut(state, values, moran[gene])[:4]
+    for gene in np.flatnonzero(~genes.is_constant):
+        cuts[:, gene] = _cut(state, block, gene, moran[gene])[:4]
     log_p, size, n_segments, smoothness = cuts
     return {
         "score": -log_p / np.log(10),
@@ -123,8 +129,9 @@ def _test(state: _Graphs, block: Block) -> Columns:
     }
 
 
-def _cut(state: _Graphs, values: FloatArray, moran: float) -> Cut:
-    return segment_gene(state.network, values - min(values.min(), 0), moran)
+def _cut(state: _Graphs, block: Block, gene: int, moran: float) -> Cut:
+    own = slice(block.indptr[gene], block.indptr[gene + 1])
+    return segment_gene(state.network, Gene.of(block.indices[own], block.data[own], block.shape[0]), moran)
 
 
 def _segmentation(state: _Graphs, gene: Block) -> list[Rows]:
@@ -133,7 +140,7 @@ def _segmentation(state: _Graphs, gene: Block) -> list[Rows]:
     if state.to_nodes is not None:
         values, node_of = (state.to_nodes @ values).tocsc(), state.to_nodes.tocsc().indices
     at_nodes = dense_genes(values)[0]
-    cut = _cut(state, at_nodes, morans_i(state.form, state.form.sums(values), Centred.of(values))[0])
+    cut = _cut(state, values, 0, morans_i(state.form, state.form.sums(values), Centred.of(values))[0])
     means, segment = np.bincount(cut.segments, at_nodes) / np.bincount(cut.segments), cut.segments[node_of]
     rows = {"spot": np.arange(len(segment)), "quantity": "mean of the segment", "value": means[segment]}
     return [rows | {"segment": segment, "pval_published": np.exp(cut.segment_log_p[segment])}]
@@ -143,9 +150,12 @@ def _pruned_delaunay(places: FloatArray) -> Graph:
     """The triangulation of distinct positions, each edge once, less the long ones across gaps and on the border."""
     n_places = len(places)
     try:
-        corners = Delaunay(places).simplices.astype(np.int64)
+        corners = Delaunay(places).simplices if n_places <= _MOST_FOR_QHULL else delaunay_triangles(places)
     except QhullError:
-        raise UntestableSectionError("the spots lie on a line") from None
+        corners = np.empty((0, 3))
+    if not len(corners):
+        raise UntestableSectionError("the spots lie on a line")
+    corners = corners.astype(np.int64)
     following = np.roll(corners, 1, axis=1)
     keys, sides = np.unique(
         np.minimum(corners, following) * n_places + np.maximum(corners, following), return_inverse=True

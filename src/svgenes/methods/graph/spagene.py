@@ -1,7 +1,7 @@
 """SpaGene."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from svgenes._space.graphs import knn_graph, require_few_edges
 from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.graph._high_sets import EdgeCount, WeightedDegrees
 
 _SMALLEST_SET = 50
@@ -95,10 +96,8 @@ class SpaGene(Method):
     def default_perms(self) -> int | None:
         return None if self.degree_weights is None else 9999
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Tests:
-        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
-
-    def _geometry(self, section: Section) -> _Tests:
         return _Tests(section, [self._test(size, graph, section.seed) for size, graph in self._sizes(section)])
 
     def _sizes(self, section: Section) -> Iterator[tuple[int, Graph]]:

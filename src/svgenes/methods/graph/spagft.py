@@ -1,6 +1,6 @@
 """SpaGFT."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from svgenes._stats.tails import log_normal_tail
 from svgenes._types import Block, BoolArray, Columns, FloatArray, Graph
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods._rescoring import by_rescoring
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of
 
@@ -80,10 +81,8 @@ class SpaGFT(Method):
         self.require_number("modes", at_most=5)
         self.require_number("knee")
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _State:
-        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
-
-    def _geometry(self, section: Section) -> _State:
         n, graph = section.n_spots, section.graph
         if graph is None:
             k = self.n_neighbors or (4 if n <= _SMALL_SECTION else int(np.ceil(np.sqrt(n) / 2)))

@@ -12,6 +12,7 @@ from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 
 _N_DRAWS = 999
@@ -69,6 +70,7 @@ class SVGbit(Method):
     def __post_init__(self) -> None:
         self.require_number("n_neighbors", whole=True)
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Neighborhoods:
         graph = section.graph
         if graph is None:

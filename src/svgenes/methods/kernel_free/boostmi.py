@@ -12,6 +12,7 @@ from svgenes._stats.blocks import gene_sums, with_values
 from svgenes._stats.quadratic import GraphForm
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register, status_where
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.kernel_free._boost import posterior_columns, shuffled_agreement
 from svgenes.methods.kernel_free._high_labels import high_labels
 
@@ -65,6 +66,7 @@ class BoostMI(Method):
         self.require_number("prior_sd", at_most=10)
         self.require_number("min_bayes_factor")
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _State:
         lattice = find_array(section.coords, section.array_positions)
         if lattice is None or lattice.n_sites < section.n_spots:

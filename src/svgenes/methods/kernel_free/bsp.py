@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from scipy import sparse
 
-from svgenes._space.graphs import keep_edges, radius_graph, require_few_edges, row_normalised
+from svgenes._space.graphs import keep_edges, radius_graph, require_few_edges, row_normalised, upper_product
 from svgenes._space.neighbors import spot_spacing
 from svgenes._space.order import distinct_rows
 from svgenes._stats.blocks import entry_owners, with_values
@@ -22,7 +22,6 @@ from svgenes.methods._status import varying
 
 #: The unit length is at most this many times the one that the tissue's local density gives.
 _LARGEST_STRETCH = 1.5
-_SPOTS_AT_A_TIME = 2**14
 
 
 @dataclass(frozen=True)
@@ -106,22 +105,14 @@ class BSP(Method):
 
     def _geometry(self, section: Section, survey: _Scales) -> _Patches:
         unit = self._unit(section.coords)
-        small, big = section.map(
-            partial(self._patches, section.coords), unit * np.array([self.small_radius, self.big_radius])
-        )
+        radii = unit * np.array([self.small_radius, self.big_radius])
+        small, big = section.map(partial(self._patches, section.coords), radii)
         require_few_edges(4 * big.nnz, "choose a smaller big_radius")
         shares = 1 / np.diff(big.indptr)
 
-        def overlaps(start: int) -> Graph:
-            """Rows of B'B above the diagonal. The patches that hold a spot are those around the spots in its own."""
-            holders = big[start : start + _SPOTS_AT_A_TIME]
-            holders.data = shares[holders.indices]
-            product = holders @ big
-            above = keep_edges(product, product.indices > start + entry_owners(product, np.int32))
-            above.sort_indices()
-            return above
-
-        upper = sparse.vstack(section.map(overlaps, range(0, section.n_spots, _SPOTS_AT_A_TIME)), format="csr")
+        # The patches that hold a spot are those around the spots in its own, so this is B'B.
+        holders = sparse.csr_array((shares[big.indices], big.indices, big.indptr), shape=big.shape)
+        upper = upper_product(holders, big, section.n_jobs)
         shared = GraphForm(upper, upper.sum(axis=0) + upper.sum(axis=1)).null()
         return _Patches(section, survey, unit, small, big, shares @ big, shared)
 

@@ -1,6 +1,6 @@
 """HEARTSVG."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -106,6 +106,13 @@ class HeartSVG(Method):
         return _SpotScales(np.maximum(ranks.quantile(1), 1), cap, ranks.quantile(0.25))
 
     def prepare(self, section: Section, survey: _SpotScales | None) -> _Series:
+        return replace(section.once("series", lambda: self._series(section)), section=section, scales=survey)
+
+    def block_size(self, section: Section) -> int:
+        # A block's genes share the drawing and the placing of each shuffle, which cost as much as five of them.
+        return int(np.clip(2**24 // section.n_spots, 1, 256))
+
+    def _series(self, section: Section) -> _Series:
         lattice = find_lattice(section.coords, section.array_positions, spots_per_bin=self.spots_per_bin)
         if min(lattice.shape) < 3:
             raise UntestableSectionError("the spots fill fewer than three rows or columns")
@@ -123,7 +130,7 @@ class HeartSVG(Method):
         parents = np.empty(bounds[2], np.uint32)
         parents[entries[:, :2]] = entries[:, [3, 2]]
         lags, weights = np.array([row_lags, column_lags] * 2), 1 / np.bincount(entries.ravel())
-        return _Series(section, lattice, survey, bounds, lags, entries[:, :2].copy(), parents, weights)
+        return _Series(section, lattice, None, bounds, lags, entries[:, :2].copy(), parents, weights)
 
     def _scaled(self, series: _Series, block: Block) -> Block:
         if (scales := series.scales) is None:

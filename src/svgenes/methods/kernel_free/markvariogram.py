@@ -9,6 +9,7 @@ from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null
 from svgenes._types import Array, Block, Columns
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.kernel_free._point_pattern import point_pattern
 
@@ -65,6 +66,7 @@ class MarkVariogram(Method):
     def __post_init__(self) -> None:
         self.require_number("radius")
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Ring:
         pattern = point_pattern(section)
         radius = min((self.radius or spot_spacing(section.coords, 4)) * pattern.unit, pattern.reach)

@@ -1,6 +1,6 @@
 """MULTILAYER."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -93,6 +93,9 @@ class Multilayer(Method):
         return _Quantiles(ranks, levels, levels[ranks.zero_runs])
 
     def prepare(self, section: Section, survey: _Quantiles | None) -> _State:
+        return replace(section.once("lattice", lambda: self._geometry(section)), section=section, quantiles=survey)
+
+    def _geometry(self, section: Section) -> _State:
         lattice = find_lattice(section.coords, section.array_positions, spots_per_bin=self.spots_per_bin)
         earlier = lattice.neighbors(_EARLIER_HEXAGONS if lattice.kind == "hexagonal" else EARLIER_PIXELS)
         chance_sizes = np.empty(len(_SHARES))
@@ -100,7 +103,7 @@ class Multilayer(Method):
         for index, share in enumerate(_SHARES):
             sizes = _largest_patches(draws < 1 + share, draws, earlier, 1)[0]
             chance_sizes[index] = 1 + sizes.mean() + 6 * sizes.std()
-        return _State(section, lattice, earlier, survey, chance_sizes)
+        return _State(section, lattice, earlier, None, chance_sizes)
 
     def _normalised(self, state: _State, block: Block) -> FloatArray:
         if (quantiles := state.quantiles) is None:

@@ -11,6 +11,7 @@ from svgenes._space.regions import EARLIER_PIXELS, label_regions
 from svgenes._stats.blocks import dense_genes
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.kernel_free._pixels import blurred, outside_of_dilated
 from svgenes.methods.kernel_free._sites import describe_lattice, on_sites, shuffled_on_sites
 
@@ -78,6 +79,7 @@ class Prost(Method):
         self.require_choice("empty_pixels", ("auto", "zero", "ignore"))
         self.require_number("spots_per_bin")
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Canvas:
         lattice = find_lattice(section.coords, section.array_positions, spots_per_bin=self.spots_per_bin)
         n_rows, n_columns = lattice.shape

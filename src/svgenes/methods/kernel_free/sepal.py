@@ -11,6 +11,7 @@ from svgenes._space.lattice import Lattice, bin_spots, find_array
 from svgenes._stats.blocks import dense_genes
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.kernel_free._sites import describe_lattice, on_sites, shuffled_on_sites
 
 _TIME_STEP = 0.001
@@ -92,6 +93,7 @@ class Sepal(Method):
         array = find_array(section.coords, section.array_positions) if section.n_spots <= _LARGEST_ARRAY else None
         return array or bin_spots(section.coords, max(section.n_spots / _N_BINS, _FEWEST_PER_BIN))
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Mesh:
         lattice = self._lattice(section)
         neighbors = lattice.neighbors()

@@ -14,6 +14,7 @@ from svgenes._stats.tails import log_chi2_tail, log_f_tail
 from svgenes._types import Array, Block, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
 from svgenes.methods._fits import Read, Rows
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.kernel_free._image_features import PATCH_SIDE, Network, cut_patches
 from svgenes.methods.kernel_free._projection import ProjectionNull
@@ -95,6 +96,7 @@ class Spade(Method):
         batches = np.split(centres, np.arange(_PATCHES_AT_A_TIME, len(centres), _PATCHES_AT_A_TIME))
         return np.vstack(section.map(lambda batch: network.features(cut_patches(pixels, batch, step)), batches))
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Design:
         features = self._image_features(section) if self.needs_histology else section.inputs["features_key"]
         if (self.n_components or 0) > features.shape[1]:

@@ -101,6 +101,9 @@ class Trendsceek(Method):
         return np.exp(np.median(logs - logs.mean(axis=1, keepdims=True), axis=0))
 
     def prepare(self, section: Section, survey: FloatArray) -> _Rings:
+        return _Rings(replace(section, depth=survey), section.once("rings", lambda: self._rings(section)))
+
+    def _rings(self, section: Section) -> list[_Ring]:
         pattern = point_pattern(section)
         if self.standardize:
             shortest = min(spot_spacing(section.coords) * pattern.unit, pattern.reach)
@@ -109,7 +112,7 @@ class Trendsceek(Method):
             radii = radii[np.diff(radii, prepend=-np.inf) > pattern.bandwidth / 2]
         else:
             radii = np.linspace(0, pattern.reach, self.n_radii or 33)
-        return _Rings(replace(section, depth=survey), section.map(partial(_ring, pattern), radii))
+        return section.map(partial(_ring, pattern), radii)
 
     def score(self, state: _Rings, block: Block) -> Columns:
         return self._test(state.rings, _marks(state.section, block))

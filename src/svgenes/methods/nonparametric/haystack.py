@@ -1,6 +1,6 @@
 """singleCellHaystack."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from svgenes._stats.tails import log_normal_tail, log_skewed_tail
 from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._rescoring import by_rescoring
+from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.nonparametric._densities import CentreDensities, GridDensities
 
@@ -78,10 +79,8 @@ class Haystack(Method):
         if self.variant == "continuous" and self.threshold is not None:
             raise ValueError("threshold does not apply to variant='continuous'.")
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Null:
-        return replace(section.once("geometry", lambda: self._geometry(section)), section=section)
-
-    def _geometry(self, section: Section) -> _Null:
         n = section.n_spots
         densities = GridDensities(section.coords) if self.variant == "binary" else CentreDensities(section)
         sizes = np.unique(np.round(np.geomspace(1, n // 2, 2 * n.bit_length() - 2)).astype(int))

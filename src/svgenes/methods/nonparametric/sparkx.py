@@ -11,6 +11,7 @@ from svgenes._stats.multiple import cauchy
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register, status_where
+from svgenes.methods._sharing import shared_by_both_runs
 
 _QUANTILES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -70,6 +71,7 @@ class SparkX(Method):
     def __post_init__(self) -> None:
         self.require_choice("kernels", ("mixture", "single"))
 
+    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> Features:
         fixed = np.ones((section.n_spots, 1))
         if section.covariates is not None:
