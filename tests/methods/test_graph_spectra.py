@@ -1,5 +1,7 @@
 """quadsv and SpaGFT."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +14,8 @@ from svgenes._space.order import spatial_order
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.probing import probed_null
 from svgenes._stats.quadratic import GraphForm
-from svgenes.methods.graph.spagft import _outer_modes, above_knee
+from svgenes.methods.graph._outer_modes import outer_modes
+from svgenes.methods.graph.spagft import above_knee
 from tissues import run, toy_reference
 
 
@@ -40,7 +43,8 @@ def test_q_is_the_form_of_the_inverse(rho):
 def test_probes_find_the_moments_of_a_known_graph(n_spots, tolerance):
     coords = np.random.default_rng(0).uniform(size=(n_spots, 2))
     graph = undirected(knn_graph(coords[spatial_order(coords)], 6))
-    found, exact = probed_null(graph.dot, n_spots)[0], GraphForm.of(graph).null()
+    kernel = SimpleNamespace(times=graph.dot, form=lambda columns, _: (columns * (graph @ columns)).sum(axis=0))
+    found, exact = probed_null(kernel, n_spots)[0], GraphForm.of(graph).null()
     spread = np.sqrt(moments.evaluate_normal(exact.variance, n_spots))
     assert abs(found.centre - exact.centre) * n_spots < 5 * tolerance * spread
     assert moments.evaluate_normal(found.variance, n_spots) == pytest.approx(spread**2, rel=tolerance)
@@ -56,10 +60,15 @@ def test_spagft_gives_the_originals_numbers(toy):
     assert list(ours["passes"]) == [True] * 49 + [False] * 31
 
 
-def test_outer_modes_of_a_large_graph_are_those_of_the_dense_matrix():
-    graph = undirected(knn_graph(np.random.default_rng(0).uniform(size=(600, 2)), 12))
+@pytest.mark.parametrize("layout", ["scattered", "islands", "hub"])
+def test_outer_modes_of_a_large_graph_are_those_of_the_dense_matrix(layout):
+    coords = np.random.default_rng(0).uniform(size=(600, 2))
+    coords[:, 0] += 10 * (np.arange(600) % 3) * (layout == "islands")
+    graph = knn_graph(coords[spatial_order(coords)], 12).toarray()
+    graph[0, 1:] += layout == "hub"
+    graph = undirected(sparse.csr_array(graph))
     laplacian = (sparse.diags_array(graph.sum(axis=0)) - graph).tocsr()
-    values, vectors = _outer_modes(laplacian, 20)
+    values, vectors = outer_modes(laplacian, 20)
     np.testing.assert_allclose(values, np.linalg.eigvalsh(laplacian.toarray())[np.r_[:20, -20:0]], atol=1e-3)
     np.testing.assert_allclose(laplacian @ vectors, vectors * values, atol=1e-3)
 

@@ -1,10 +1,10 @@
 """The shuffling null of a kernel that is known only by its products, and that fades within a few spots."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
-from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._runtime.threads import thread_map
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.quadratic import Null
 from svgenes._types import FloatArray
@@ -15,39 +15,55 @@ _N_PROBES = 128
 _AT_ONCE = 32
 
 
-def probed_null(times: Callable[[FloatArray], FloatArray], n_spots: int) -> tuple[Null, float]:
+class Kernel(Protocol):
+    """A symmetric matrix K whose entries are not negative. Arguments are spots x columns."""
+
+    def times(self, columns: FloatArray) -> FloatArray:
+        """Multiply by K."""
+
+    def form(self, columns: FloatArray, squares: FloatArray) -> FloatArray:
+        """Each column's ``z'Kz``, given its ``z'z``. The columns may be overwritten."""
+
+
+def probed_null(kernel: Kernel, n_spots: int, n_jobs: int = 1) -> tuple[Null, float]:
     """Return the null of ``z'Kz`` for centred z, and the trace of the centred kernel's square.
 
-    ``times`` multiplies spots x columns by K, whose entries are not negative. The spots that share a probe lie far
-    apart along the section's curve, so each entry of a product is one entry of K, up to a random sign.
+    The spots that share a probe lie far apart along the section's curve, so each entry of a product is one entry of K,
+    up to a random sign.
     """
     n = n_spots
-    n_probes = n if n <= _EXACT_SPOTS else _N_PROBES
+    # Single precision halves the time, and its error is far below that of sharing probes.
+    n_probes, number = (n, np.float64) if n <= _EXACT_SPOTS else (_N_PROBES, np.float32)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], n)
 
-    def centred_times(columns: FloatArray) -> FloatArray:
-        product = times(columns - columns.mean(axis=0))
-        return product - product.mean(axis=0)
+    def centred(columns: FloatArray) -> FloatArray:
+        columns -= columns.mean(axis=0, dtype=float).astype(columns.dtype)
+        return columns
 
-    diagonal, row_squares, edge_powers, triangles = np.zeros(n), np.zeros(n), np.zeros(3), 0.0
-    for first in range(0, n_probes, _AT_ONCE):
-        stop_if_interrupted()
-        is_own = np.arange(n)[:, None] % n_probes == np.arange(first, min(first + _AT_ONCE, n_probes))
-        probes = is_own * signs[:, None]
-        entries = centred_times(probes)
-        diagonal += np.vecdot(entries, probes)
-        row_squares += np.vecdot(entries, entries)
-        triangles += np.vdot(entries, centred_times(entries))
-        edges = np.where(is_own, 0, np.abs(entries))
+    def probe(first: int) -> tuple[FloatArray, FloatArray, FloatArray, float]:
+        probes, column = np.zeros((n, min(_AT_ONCE, n_probes - first)), number), np.arange(n) % n_probes - first
+        spots = np.flatnonzero((column >= 0) & (column < _AT_ONCE))
+        probes[spots, column[spots]] = signs[spots]
+        entries = centred(kernel.times(centred(probes)))
+        own = np.bincount(spots, entries[spots, column[spots]] * signs[spots], n)
+        row_squares, squares = np.vecdot(entries, entries), np.einsum("ij,ij->j", entries, entries, dtype=float)
+        edges = np.abs(entries, out=probes)
+        edges[spots, column[spots]] = 0
         squared = edges * edges
-        edge_powers += np.array([squared.sum(), np.vdot(squared, edges), np.vdot(squared, squared)]) / 2
+        pairs = (edges, edges), (squared, edges), (squared, squared)
+        powers = np.array([np.vecdot(*pair).sum(dtype=float) / 2 for pair in pairs])
+        return own, row_squares.astype(float), powers, kernel.form(entries, squares).sum()
+
+    diagonal, row_squares, edge_powers, triangles = (
+        np.sum(parts, axis=0) for parts in zip(*thread_map(probe, range(0, n_probes, _AT_ONCE), n_jobs))
+    )
 
     # ``moments`` wants a matrix without a trace: the centred kernel less ``centre`` times the centring matrix.
     trace, square_trace = diagonal.sum(), row_squares.sum()
     centre = trace / (n - 1)
     row_squares += centre**2 * (1 - 1 / n) - 2 * centre * diagonal
     diagonal -= trace / n
-    linked = diagonal @ centred_times(diagonal[:, None])[:, 0] - centre * diagonal @ diagonal
+    linked = kernel.form(diagonal[:, None].copy(), np.array([diagonal @ diagonal]))[0] - centre * diagonal @ diagonal
     sums = {
         moments.DIAGONAL_SQUARES: diagonal @ diagonal,
         moments.SQUARES: row_squares.sum(),

@@ -15,6 +15,7 @@ def shared_by_both_runs(prepare: Prepare) -> Prepare:
 
     @wraps(prepare)
     def shared(method: Any, section: Section, survey: None) -> Any:
-        return replace(section.once(prepare.__qualname__, lambda: prepare(method, section, survey)), section=section)
+        bare = section.once(prepare.__qualname__, lambda: replace(prepare(method, section, survey), section=None))
+        return replace(bare, section=section)
 
     return cast(Prepare, shared)

@@ -21,9 +21,15 @@ def depth_nodes(depth: FloatArray) -> tuple[FloatArray, FloatArray]:
     """The nodes' depths, and spots x nodes of interpolation weights."""
     log_depth = np.log(depth)
     middle, reach = (log_depth.max() + log_depth.min()) / 2, np.ptp(log_depth) / 2 + 1e-3
-    nodes = chebyshev.chebpts1(8 + int(5 * reach))
-    at_spots, at_nodes = (chebyshev.chebvander(x, len(nodes) - 1) for x in ((log_depth - middle) / reach, nodes))
-    return np.exp(middle + reach * nodes), at_spots @ np.linalg.inv(at_nodes)
+    nodes, weights = interpolation((log_depth - middle) / reach, 8 + int(5 * reach))
+    return np.exp(middle + reach * nodes), weights
+
+
+def interpolation(points: FloatArray, n_nodes: int) -> tuple[FloatArray, FloatArray]:
+    """Chebyshev nodes, and points x nodes of interpolation weights, for points from -1 to 1."""
+    nodes = chebyshev.chebpts1(n_nodes)
+    at_points, at_nodes = (chebyshev.chebvander(x, n_nodes - 1) for x in (points, nodes))
+    return nodes, at_points @ np.linalg.inv(at_nodes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,15 @@
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
-from scipy.sparse.linalg import cg
+from scipy.sparse.linalg import LinearOperator, cg, splu
 
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.borders import Contacts, distance_to
+from svgenes._space.graphs import keep_edges
+from svgenes._stats.blocks import entry_owners
 from svgenes._types import FloatArray, IntArray
+
+_SPOTS_PER_PATCH = 32
 
 
 def order_layers(contacts: Contacts, labels: IntArray) -> IntArray | None:
@@ -57,11 +61,15 @@ def _harmonic(graph: sparse.csr_array, n_up: IntArray, n_down: IntArray, guess: 
     """The function that is the mean of its neighbours, 0 halfway along the edges up and 1 halfway along those down."""
     pull = 1e-9  # An island that reaches neither boundary keeps the guess.
     diagonal = graph.sum(axis=1) + 2 * (n_up + n_down) + pull
-    return cg(
-        sparse.diags_array(diagonal) - graph,
-        2 * n_down + pull * guess,
-        guess,
-        rtol=1e-8,
-        M=sparse.diags_array(1 / diagonal),
-        callback=lambda _: stop_if_interrupted(),
-    )[0]
+    system = sparse.diags_array(diagonal) - graph
+    # An exact solution for small connected patches carries the boundaries across a thick layer in a few steps.
+    within_runs = keep_edges(graph, graph.indices // _SPOTS_PER_PATCH == entry_owners(graph) // _SPOTS_PER_PATCH)
+    patch = csgraph.connected_components(within_runs, directed=False)[1]
+    members = sparse.csr_array((np.ones(len(patch)), patch, np.arange(len(patch) + 1)))
+    coarse = splu((members.T @ system @ members).tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+
+    def correction(residual: FloatArray) -> FloatArray:
+        stop_if_interrupted()
+        return residual / diagonal + coarse.solve(residual @ members)[patch]
+
+    return cg(system, 2 * n_down + pull * guess, guess, rtol=1e-8, M=LinearOperator(system.shape, correction))[0]

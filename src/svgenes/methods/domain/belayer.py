@@ -7,20 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from svgenes._space.borders import find_contacts
-from svgenes._stats.blocks import dense_genes
-from svgenes._stats.design import Design
-from svgenes._stats.glm import fit_glm, moment_dispersion
-from svgenes._stats.score_tests import one_step_on, spot_scores, wald
+from svgenes._stats.score_tests import wald
 from svgenes._stats.tails import log_chi2_tail, log_normal_tail
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, UntestableSectionError, register
-from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.domain._layers import order_layers, relative_depth
+from svgenes.methods.domain._lines import Lines, gram
 from svgenes.methods.domain._markers import domains_of, fractions
 
 _MAX_LAYERS = 30
-#: The precision of a weak prior, which keeps the line finite in a layer that lacks the gene.
-_RIDGE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +25,8 @@ class _Layers:
     #: The domains from depth 0 to depth 1.
     order: IntArray
     depth: FloatArray
-    #: Each domain's indicator, and then its depth less ``middle`` over ``thickness``.
-    lines: Design
+    #: A spot's place in its layer is its depth less ``middle`` over ``thickness``.
+    lines: Lines
     middle: FloatArray
     thickness: FloatArray
     #: The depth of the boundary below each layer of ``order`` but the last.
@@ -79,9 +74,16 @@ class Belayer(Method):
                 raise ValueError(f"layer_order must list two or more labels, each once, not {self.layer_order!r}.")
             object.__setattr__(self, "layer_order", names)
 
-    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Layers:
         domains = domains_of(section, _MAX_LAYERS)
+        order, depth = section.once("depth", lambda: self._order_and_depth(section, domains))
+        top, bottom = np.array([(own.min(), own.max()) for own in (depth[domains == k] for k in range(len(order)))]).T
+        middle, thickness = (top + bottom) / 2, np.where(bottom - top > 1e-6, bottom - top, np.inf)
+        lines = Lines.of(domains, (depth - middle[domains]) / thickness[domains], section.depth)
+        boundaries = (bottom[order[:-1]] + top[order[1:]]) / 2
+        return _Layers(section, domains, order, depth, lines, middle, thickness, boundaries)
+
+    def _order_and_depth(self, section: Section, domains: IntArray) -> tuple[IntArray, FloatArray]:
         contacts = find_contacts(section.coords, domains, section.n_jobs)
         if self.layer_order is None:
             order = order_layers(contacts, domains)
@@ -92,21 +94,12 @@ class Belayer(Method):
         depth = None if order is None else relative_depth(contacts, np.argsort(order)[domains])
         if order is None or depth is None:
             raise UntestableSectionError("the domains are not a stack of layers, each touching one above and one below")
-
-        members = domains[:, None] == np.arange(len(order))
-        top, bottom = np.array([(depth[member].min(), depth[member].max()) for member in members.T]).T
-        middle, thickness = (top + bottom) / 2, np.where(bottom - top > 1e-6, bottom - top, np.inf)
-        lines = Design(np.c_[members, members * ((depth - middle[domains]) / thickness[domains])[:, None]])
-        boundaries = (bottom[order[:-1]] + top[order[1:]]) / 2
-        return _Layers(section, domains, order, depth, lines, middle, thickness, boundaries)
-
-    def block_size(self, section: Section) -> int:
-        return int(np.clip(2**19 // section.n_spots, 4, 256))
+        return order, depth
 
     def score(self, state: _Layers, block: Block) -> Columns:
-        counts, exposure = dense_genes(block), state.section.depth
-        fit = fit_glm(counts, state.lines, exposure, ridge=_RIDGE)
-        level, slope = np.split(fit.coefficients, 2, axis=1)
+        counts = state.lines.moments(block, block.data)
+        coefficients, variance, effect = state.lines.fit(block, counts)
+        level, slope = np.split(coefficients, 2, axis=1)
         slope = slope / state.thickness
         upper, lower = (
             level[:, layers] + slope[:, layers] * (state.boundaries - state.middle[layers])
@@ -114,19 +107,15 @@ class Belayer(Method):
         )
         jump = np.full(level.shape, np.nan)
         jump[:, state.order[:-1]] = lower - upper
-        at_fit = spot_scores(counts, fit.mean, np.zeros(len(counts)), fit.coefficients.shape[1])
-        variance = np.diagonal(one_step_on(state.lines, at_fit, _RIDGE)[1], axis1=1, axis2=2)
-        rate = fit.mean / exposure
 
-        members = state.lines.matrix[:, : len(state.order)]
-        inside, size = counts @ members, exposure @ members
+        inside, size = counts[:, 0], state.lines.place_weights[1].sum(axis=1)
         # Half a count over both sides keeps the ratio finite.
         prior = 0.5 / size.sum()
         outside = (inside.sum(axis=1, keepdims=True) - inside) / (size.sum() - size)
         change = np.log2((inside / size + prior) / (outside + prior))
         return {
-            **_tests(state, counts),
-            "effect": rate.std(axis=1) / rate.mean(axis=1),
+            **_tests(state, block),
+            "effect": effect,
             "max_slope": np.abs(slope).max(axis=1),
             "group_effect": change,
             "group_intercept": level - slope * state.middle,
@@ -141,16 +130,11 @@ class Belayer(Method):
         return {"depth": state.depth, "layer_order": " < ".join(state.section.groups[layer] for layer in state.order)}
 
 
-def _tests(state: _Layers, counts: FloatArray) -> Columns:
+def _tests(state: _Layers, block: Block) -> Columns:
     """Score tests at a constant rate: of all the lines together, and of each layer's level against the rest."""
-    exposure, lines, n_layers = state.section.depth, state.lines, len(state.order)
-    mean = counts.sum(axis=1, keepdims=True) / exposure.sum() * exposure
-    spots = spot_scores(counts, mean, moment_dispersion(counts, mean), 1)
-    score, information, variance = (
-        spots.residual @ lines.matrix,
-        spots.information @ lines.matrix,
-        lines.gram(spots.variance),
-    )
+    n_layers, moments = len(state.order), state.lines.scores_at_constant_rate(block)
+    score, information = (each[:, :2].reshape(len(each), -1) for each in moments[:2])
+    variance = gram(moments[2])
     # The rate was fitted, which takes each column's share of the sum out of its score.
     constant = np.arange(2 * n_layers) < n_layers
     efficient = np.eye(2 * n_layers) - (information / (information @ constant)[:, None])[..., None] * constant

@@ -81,10 +81,13 @@ class Meringue(Autocorrelation):
     def weighted(self, graph: Graph) -> Graph:
         return row_normalised(graph)
 
-    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Local:
         if self.log and not section.is_counts:
             raise UntestableSectionError("log=True needs raw counts, as other values are used as given")
+        return self._geometry(section, survey)
+
+    @shared_by_both_runs
+    def _geometry(self, section: Section, survey: None) -> _Local:
         graph = self.graph(section)
         form = form_of(graph)
         return _Local(section, form, form.null(), graph.tocsc(), graph.sum(axis=1), graph.power(2).sum(axis=1))

@@ -1,5 +1,6 @@
 """The Q-test of quadsv."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,24 +41,31 @@ class _Autoregression:
         return cls(weights, np.where(degrees > 0, 2, 1) * decay**degrees / root)
 
     def times(self, columns: FloatArray) -> FloatArray:
-        arrays, current, other = kernel_arrays(self.weights), np.array(columns, order="C"), np.zeros(columns.shape)
-        product = self.coefficients[0] * current
-        for degree, coefficient in enumerate(self.coefficients[1:]):
-            _next_polynomial(*arrays, 2.0 if degree else 1.0, current, other)
+        """By Clenshaw's recurrence, in the precision of the columns."""
+        columns = np.ascontiguousarray(columns)
+        step, current, other = self._step(columns), np.zeros_like(columns), np.zeros_like(columns)
+        for degree in range(len(self.coefficients))[::-1]:
+            step(2 if degree else 1, current, other, self.coefficients[degree], columns)
             current, other = other, current
-            product += coefficient * current
-        return product
+        return current
 
     def form(self, columns: FloatArray, squares: FloatArray) -> FloatArray:
         """``z'Kz`` in half the steps, as ``2 T[i] T[j] = T[i + j] + T[i - j]``. The columns are overwritten."""
-        arrays, current, other = kernel_arrays(self.weights), columns, np.zeros(columns.shape)
-        first = _next_polynomial(*arrays, 1.0, current, other)
+        step, current, other = self._step(columns), columns, np.zeros_like(columns)
+        first = step(1, current, other, 0, current)
         sums = [first]
         for _ in range(len(self.coefficients) // 2 - 1):
             current, other = other, current
-            sums.append(_next_polynomial(*arrays, 2.0, current, other))
+            sums.append(step(2, current, other, 0, current))
         moments = (2 * np.array(sums) - [first[0], squares]).reshape(-1, len(squares))
         return self.coefficients[0] * squares + (self.coefficients[1:, None] * moments).sum(axis=0)
+
+    def _step(self, columns: FloatArray) -> Callable[..., FloatArray]:
+        (starts, neighbors, weights), number = kernel_arrays(self.weights), columns.dtype.type
+        weights = weights.astype(number, copy=False)
+        return lambda factor, current, other, share, added: _next_polynomial(
+            starts, neighbors, weights, number(factor), current, other, number(share), added
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +129,7 @@ class QuadSV(Method):
         form = form_of(graph)
         scale = sparse.diags_array(np.where(form.degrees > 0, form.degrees, 1) ** -0.5)
         covariance = _Autoregression.of((scale @ (form.upper + form.upper.T) @ scale).tocsr(), self.rho)
-        return _State(section, covariance, *probed_null(covariance.times, section.n_spots))
+        return _State(section, covariance, *probed_null(covariance, section.n_spots, section.n_jobs))
 
     def score(self, state: _State, block: Block) -> Columns:
         values = state.section.normalised(block)
@@ -149,16 +157,23 @@ def _q(state: _State, values: Block, genes: Centred) -> FloatArray:
 
 @kernel
 def _next_polynomial(
-    starts: IntArray, neighbors: IntArray, weights: FloatArray, factor: float, current: FloatArray, other: FloatArray
+    starts: IntArray,
+    neighbors: IntArray,
+    weights: FloatArray,
+    factor: float,
+    current: FloatArray,
+    other: FloatArray,
+    share: float,
+    added: FloatArray,
 ) -> FloatArray:
-    """Set ``other`` to ``factor W current - other``; return by column its products with ``current`` and itself."""
+    """Set ``other`` to ``factor W current - other + share added``; return its products with ``current`` and itself."""
     n_spots, n_columns = current.shape
     sums = np.zeros((2, n_columns))
     cross, squares = sums[0], sums[1]
     for spot in range(n_spots):
-        own, new = current[spot], other[spot]
+        own, new, extra = current[spot], other[spot], added[spot]
         for column in range(n_columns):
-            new[column] = -new[column]
+            new[column] = share * extra[column] - new[column]
         for edge in range(starts[spot], starts[spot + 1]):
             weight, theirs = factor * weights[edge], current[neighbors[edge]]
             for column in range(n_columns):

@@ -13,7 +13,6 @@ from svgenes._stats.quadratic import GraphForm, Sums
 from svgenes._types import Block, Columns, FloatArray, Graph
 from svgenes.methods import Info, Section, ShuffledStatistic, register
 from svgenes.methods._base import OK
-from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import Autocorrelation, Neighborhoods, form_of
 from svgenes.methods.graph._one_forms import OneForms
@@ -93,7 +92,6 @@ class Rayleigh(Autocorrelation):
         fourth = neighbor_distances(coords, nearest_neighbors(coords, 4, section.n_jobs)[:, -1:])
         return radius_graph(coords, 1.5 * (float(np.median(fourth)) or spot_spacing(coords)))
 
-    @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> Neighborhoods:
         if self.forms == 0:
             return super().prepare(section, survey)

@@ -12,19 +12,23 @@ from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods.graph._high_sets import EdgeCount, WeightedDegrees
+from svgenes.methods.graph._pooled import Pooled
 
 _SMALLEST_SET = 50
+#: The sparse variant's graphs have about a thousand edges for each of this many spots, so more spots are pooled.
+_MOST_SPARSE_NODES = 50_000
 
 
 @dataclass(frozen=True, eq=False)
 class _Tests:
     section: Section
+    nodes: Pooled
     #: One for each size of the high set, smallest first.
     by_size: list[EdgeCount | WeightedDegrees]
 
     def assign(self, block: Block) -> Iterator[tuple[EdgeCount | WeightedDegrees, IntArray, Block]]:
         """Each test that is needed, with its genes and their normalised values."""
-        block = self.section.normalised(block, log=False)
+        block = self.nodes.means(self.section.normalised(block, log=False))
         chosen = np.searchsorted([test.n_high for test in self.by_size[1:]], np.diff(block.indptr))
         for number in np.unique(chosen):
             genes = np.flatnonzero(chosen == number)
@@ -53,7 +57,7 @@ class SpaGene(Method):
     variant
         ``"sparse"`` has high sets of 50, 100, 200, ... spots, on graphs of its own with 1, 3, 6, 10, ... times
         :math:`k` from the largest set down. A gene takes the largest set that is smaller than its number of non-zeros,
-        or else the smallest.
+        or else the smallest. Beyond 50,000 spots, small pools of equally many stand in for them.
     degree_weights
         Weights :math:`w_0, \ldots, w_{2k}`, or ``"linear"`` for :math:`w_j = 1/2 + j / 4k`. If a share :math:`f_j` of
         the high spots have :math:`j` edges to or from others, the distance is :math:`\sum_i \sum_{j \le i} w_j f_j`.
@@ -98,22 +102,24 @@ class SpaGene(Method):
 
     @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Tests:
-        return _Tests(section, [self._test(size, graph, section.seed) for size, graph in self._sizes(section)])
+        nodes = Pooled.of(section, _MOST_SPARSE_NODES if self.variant else section.n_spots)
+        sizes = self._sizes(nodes, section.n_jobs)
+        return _Tests(section, nodes, [self._test(size, graph, section.seed) for size, graph in sizes])
 
-    def _sizes(self, section: Section) -> Iterator[tuple[int, Graph]]:
+    def _sizes(self, nodes: Pooled, n_jobs: int) -> Iterator[tuple[int, Graph]]:
         """Each size of the high set, with its graph."""
-        n, k = section.n_spots, (self.n_neighbors or 7) + 1
+        n, k = len(nodes.coords), (self.n_neighbors or 7) + 1
         n_high = max(int((self.high_share or (0.1 if self.variant else 0.2)) * n + 1e-9), 2)
         if self.variant is None:
-            yield n_high, knn_graph(section.coords, k - 1, section.n_jobs) if section.graph is None else section.graph
+            yield n_high, knn_graph(nodes.coords, k - 1, n_jobs) if nodes.graph is None else nodes.graph
             return
         sizes = _SMALLEST_SET * 2 ** np.arange(round(np.log2(n_high / _SMALLEST_SET)) + 1)
         if not len(sizes) or sizes[-1] > n - 2:
             raise UntestableSectionError(f"variant='sparse' needs more spots for its high set of {_SMALLEST_SET}")
         counts = k * np.arange(1, len(sizes) + 1).cumsum()[::-1] - 1
-        require_few_edges(n * int(counts.sum()), "bin the spots, or leave out variant='sparse'")
+        require_few_edges(n * int(counts.sum()), "ask for fewer neighbours, or leave out variant='sparse'")
         for size, count in zip(sizes.tolist(), counts.tolist()):
-            yield size, knn_graph(section.coords, count, section.n_jobs)
+            yield size, knn_graph(nodes.coords, count, n_jobs)
 
     def _test(self, n_high: int, graph: Graph, seed: int) -> EdgeCount | WeightedDegrees:
         if self.degree_weights is None:
@@ -139,7 +145,9 @@ class SpaGene(Method):
         parts = [(own, test.shuffled(values)) for test, own, values in state.assign(block)]
 
         def statistic(genes: IntArray, orders: IntArray) -> FloatArray:
-            found = np.empty((len(genes), len(orders)))
+            found, n_nodes = np.empty((len(genes), len(orders))), len(state.nodes.coords)
+            if n_nodes < orders.shape[1]:  # The pools move as wholes.
+                orders = orders[orders < n_nodes].reshape(-1, n_nodes)
             for own, of_part in parts:
                 if (is_own := np.isin(genes, own)).any():
                     found[is_own] = of_part(np.searchsorted(own, genes[is_own]), orders)

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import eigsh
 
 from svgenes._space.graphs import knn_graph, undirected
 from svgenes._stats.centred import Centred
@@ -13,20 +12,25 @@ from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.kernel_tests import ScoreTest
 from svgenes._stats.spectrum import Spectrum
 from svgenes._stats.tails import log_normal_tail
-from svgenes._types import Block, BoolArray, Columns, FloatArray, Graph
+from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._sharing import shared_by_both_runs
 from svgenes.methods._status import varying
 from svgenes.methods.graph._autocorrelation import form_of
+from svgenes.methods.graph._outer_modes import outer_modes
+from svgenes.methods.graph._pooled import Pooled
 
 _SMALL_SECTION = 500
+#: The graph and the modes each grow as n^1.5, and the time to find them as n^2.
+_MOST_NODES = 20_000
 
 
 @dataclass(frozen=True, eq=False)
 class _State:
     section: Section
-    #: Spots x modes, centred: the smoothest, then as many of the roughest.
+    nodes: Pooled
+    #: Nodes x modes, centred: the smoothest, then as many of the roughest.
     modes: FloatArray
     #: What each mode counts towards the score.
     weights: FloatArray
@@ -45,7 +49,7 @@ class SpaGFT(Method):
     .. math:: \text{score} = \sum_k f_k e^{-\lambda_k} \Big/ \operatorname{mean}_k e^{-\lambda_k}.
 
     ``effect`` is the share of the gene's variance in the smooth modes, beyond what noise would put there. The p-value
-    is that share's upper tail under shuffling.
+    is that share's upper tail under shuffling. Beyond 20,000 spots, small pools of equally many stand in for them.
 
     Parameters
     ----------
@@ -73,7 +77,6 @@ class SpaGFT(Method):
         effect="Share of variance in the graph's smooth modes",
         graph=True,
         graph_options=("n_neighbors",),
-        max_spots=50_000,
     )
 
     def __post_init__(self) -> None:
@@ -83,22 +86,23 @@ class SpaGFT(Method):
 
     @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _State:
-        n, graph = section.n_spots, section.graph
+        nodes = Pooled.of(section, _MOST_NODES)
+        n, graph = len(nodes.coords), nodes.graph
         if graph is None:
             k = self.n_neighbors or (4 if n <= _SMALL_SECTION else int(np.ceil(np.sqrt(n) / 2)))
-            graph = undirected(knn_graph(section.coords, k, section.n_jobs))
+            graph = undirected(knn_graph(nodes.coords, k, section.n_jobs))
         form = form_of(graph)
         laplacian = (sparse.diags_array(form.degrees) - form.upper - form.upper.T).tocsr()
         n_modes = int(np.clip(np.ceil(self.modes * np.sqrt(n)), 4, n // 2))
-        frequencies, modes = _outer_modes(laplacian, n_modes)
+        frequencies, modes = outer_modes(laplacian, n_modes, section.n_jobs)
         modes -= modes.mean(axis=0)
         smooth = orthonormal_basis(modes[:, :n_modes][:, modes[:, :n_modes].std(axis=0) > 1e-2 / np.sqrt(n)])
         test = ScoreTest.of(Spectrum.of([(np.ones(smooth.shape[1]), smooth)]))
         weights = np.exp(-frequencies)
-        return _State(section, np.ascontiguousarray(modes), weights / weights.mean(), test)
+        return _State(section, nodes, np.ascontiguousarray(modes), weights / weights.mean(), test)
 
     def score(self, state: _State, block: Block) -> Columns:
-        values = state.section.normalised(block)
+        values = state.nodes.means(state.section.normalised(block))
         genes, coefficients = Centred.of(values), values.T @ state.modes
         smooth, own = coefficients[:, : coefficients.shape[1] // 2], state.test.own
         own_part = own @ values.power(2) - 2 * genes.mean * (own @ values) + genes.mean**2 * own.sum()
@@ -112,27 +116,17 @@ class SpaGFT(Method):
             "pval_published": _rank_sum_pvalue(peaks),
         }
 
+    def describe(self, state: _State) -> dict[str, int]:
+        return {"n_nodes": len(state.modes)}
+
     def finish(self, state: _State, columns: Columns) -> Columns:
         return columns if self.knee is None else columns | {"passes": above_knee(columns["score"], self.knee)}
 
     def shuffled(self, state: _State, block: Block) -> ShuffledStatistic:
         normalised = state.section.normalised(block)
-        return by_rescoring(lambda values: _gft_score(state, _peaks(values.T @ state.modes)), normalised)
-
-
-def _outer_modes(laplacian: Graph, n_modes: int) -> tuple[FloatArray, FloatArray]:
-    """The eigenvalues and eigenvectors at the low end of the spectrum, then those at the high end."""
-    n = laplacian.shape[0]
-    if n <= _SMALL_SECTION:
-        values, vectors = np.linalg.eigh(laplacian.toarray())
-        ends = np.r_[:n_modes, n - n_modes : n]
-        return values[ends], vectors[:, ends]
-    start, rough = np.random.default_rng(0).standard_normal(n, np.float32), laplacian.astype(np.float32)
-    # The solver's tolerance is relative, so it cannot settle on eigenvalues near zero; turned over, they are large.
-    ceiling = 2 * rough.diagonal().max()
-    smooth = ceiling * sparse.eye_array(n, dtype=np.float32, format="csr") - rough
-    low, high = (eigsh(matrix, n_modes, which="LA", v0=start, tol=1e-5) for matrix in (smooth, rough))
-    return np.r_[ceiling - low[0][::-1], high[0]].astype(float), np.c_[low[1][:, ::-1], high[1]].astype(float)
+        return by_rescoring(
+            lambda values: _gft_score(state, _peaks(state.nodes.means(values).T @ state.modes)), normalised
+        )
 
 
 def _peaks(coefficients: FloatArray) -> FloatArray:

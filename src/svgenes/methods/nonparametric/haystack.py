@@ -1,5 +1,6 @@
 """singleCellHaystack."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -7,10 +8,10 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from svgenes._runtime.threads import stop_if_interrupted
-from svgenes._stats.blocks import dense_genes, gene_sums
+from svgenes._stats.blocks import gene_sums
 from svgenes._stats.centred import Centred
 from svgenes._stats.tails import log_normal_tail, log_skewed_tail
-from svgenes._types import Block, BoolArray, Columns, FloatArray
+from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._sharing import shared_by_both_runs
@@ -18,6 +19,9 @@ from svgenes.methods._status import varying
 from svgenes.methods.nonparametric._densities import CentreDensities, GridDensities
 
 _N_ORDERS = 300
+#: Beyond this many spots, a large random set is a union of at least a few of about ``_N_GROUPS`` random groups.
+_MOST_UNGROUPED = 20_000
+_N_GROUPS, _FEWEST_GROUPS = 2048, 8
 
 
 @dataclass(frozen=True)
@@ -81,16 +85,8 @@ class Haystack(Method):
 
     @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Null:
-        n = section.n_spots
         densities = GridDensities(section.coords) if self.variant == "binary" else CentreDensities(section)
-        sizes = np.unique(np.round(np.geomspace(1, n // 2, 2 * n.bit_length() - 2)).astype(int))
-
-        def random_sets(number: int) -> FloatArray:
-            spots = np.random.default_rng([section.seed, number]).permutation(n)
-            parts = [densities.of(np.sort(part)) for part in np.split(spots, sizes)[:-1]]
-            return densities.divergence(np.cumsum(parts, axis=0))
-
-        found = np.maximum(section.map(random_sets, range(_N_ORDERS)), 1e-300)
+        sizes, found = _random_divergences(section, densities)
         bias, with_noise = (densities.expected(sizes[-1:], noise)[0] for noise in (0, 1))
         noise = max((found[:, -1].mean() - bias) / (with_noise - bias), 1e-15)
         logs = np.log(found / densities.expected(sizes, noise))
@@ -104,7 +100,8 @@ class Haystack(Method):
         block, n = state.section.normalised(block, total=1e4), block.shape[0]
         genes = Centred.of(block)
         if self.variant == "binary":
-            n_detected = self._detected(block).sum(axis=1)
+            detected = self._detected(block)
+            n_detected, divergence = np.array([len(spots) for spots in detected]), _of_sets(state, detected)
             sizes = carriers = np.minimum(n_detected, n - n_detected)
             columns = {
                 "status": varying(genes, (sizes == 0, "detected in no spot or in all")),
@@ -116,7 +113,7 @@ class Haystack(Method):
             carriers = np.minimum(sizes, n / genes.kurtosis)
             negative = gene_sums(block, block.data < 0) > 0
             columns = {"status": varying(genes, (negative, "negative values"))}
-        divergence = self._divergence(state, block)
+            divergence = self._divergence(state, block)
         _, spread, skewness = state.at(carriers)
         expected = state.densities.expected(sizes, state.noise)
         z = (np.log(np.maximum(divergence, 1e-300) / expected) - state.at(sizes)[0]) / spread
@@ -130,21 +127,57 @@ class Haystack(Method):
             "pval_published": np.exp(published),
         }
 
-    def _detected(self, block: Block) -> BoolArray:
-        values = dense_genes(block)
-        if self.threshold is not None:
-            return values > self.threshold
-        median = np.median(values, axis=1, keepdims=True)
-        above = values > median
-        return np.where(above.any(axis=1, keepdims=True), above, values == median)
+    def _detected(self, block: Block) -> list[IntArray]:
+        n, sets = block.shape[0], []
+        for spots, values in zip(*(np.split(each, block.indptr[1:-1]) for each in (block.indices, block.data))):
+            if self.threshold is None and 2 * len(spots) < n and (values > 0).any():  # The median is 0.
+                sets.append(spots[values > 0])
+                continue
+            dense = np.bincount(spots, values, n)
+            limit = np.median(dense) if self.threshold is None else self.threshold
+            sets.append(
+                np.flatnonzero(dense == limit if self.threshold is None and dense.max() == limit else dense > limit)
+            )
+        return sets
 
     def _divergence(self, state: _Null, block: Block) -> FloatArray:
         stop_if_interrupted()
         if isinstance(state.densities, CentreDensities):
             return state.densities.divergence(block.T @ state.densities.kernels)
-        return state.densities.divergence(
-            np.array([state.densities.of(np.flatnonzero(d)) for d in self._detected(block)])
-        )
+        return _of_sets(state, self._detected(block))
 
     def shuffled(self, state: _Null, block: Block) -> ShuffledStatistic:
         return by_rescoring(lambda values: self._divergence(state, values), state.section.normalised(block, total=1e4))
+
+
+def _of_sets(state: _Null, sets: list[IntArray]) -> FloatArray:
+    return state.densities.divergence(np.array([state.densities.of(spots) for spots in sets]))
+
+
+def _random_divergences(section: Section, densities: GridDensities | CentreDensities) -> tuple[IntArray, FloatArray]:
+    """A ladder of sizes, and orders x sizes: the divergences of random sets of spots."""
+    n = section.n_spots
+    sizes = np.unique(np.round(np.geomspace(1, n // 2, 2 * n.bit_length() - 2)).astype(int))
+
+    def nested_sets(n_units: int, counts: IntArray, density_of: Callable[[IntArray], FloatArray]) -> FloatArray:
+        def one_order(number: int) -> FloatArray:
+            rng = np.random.default_rng([section.seed, number])
+            units = rng.permutation(n_units) if n_units <= _MOST_UNGROUPED else rng.choice(n_units, counts[-1], False)
+            parts = [density_of(np.sort(part)) for part in np.split(units, counts)[:-1]]
+            return densities.divergence(np.cumsum(parts, axis=0))
+
+        return np.maximum(section.map(one_order, range(_N_ORDERS)), 1e-300)
+
+    if n <= _MOST_UNGROUPED:
+        return sizes, nested_sets(n, sizes, densities.of)
+    # Such a union is as random as any set, and each spot is visited once, not in every order.
+    size = -(-n // _N_GROUPS)
+    groups = np.sort(np.random.default_rng([section.seed, _N_ORDERS]).choice(n, (n // size, size), replace=False))
+    of_groups = np.array([densities.of(group) for group in groups])
+    small = sizes[sizes < _FEWEST_GROUPS * size]
+    n_groups = np.unique(-(-sizes[len(small) :] // size))
+    found = (
+        nested_sets(n, small, densities.of),
+        nested_sets(len(groups), n_groups, lambda own: of_groups[own].sum(axis=0)),
+    )
+    return np.r_[small, size * n_groups], np.hstack(found)
