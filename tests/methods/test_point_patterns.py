@@ -49,7 +49,7 @@ def test_bsp_matches_the_authors(toy, variant, prefix):
 
 
 def test_bsp_has_the_null_of_the_plain_overlaps_with_coincident_and_lone_spots(monkeypatch):
-    monkeypatch.setattr(bsp, "_SPOTS_AT_A_TIME", 64)
+    monkeypatch.setattr("svgenes._space.graphs._ROWS_AT_A_TIME", 64)
     coords = np.random.default_rng(0).uniform(size=(200, 2))
     coords[1], coords[2] = coords[0], [2, 2]
     ones = np.ones(200)

@@ -51,7 +51,8 @@ def _highest_modes(matrix: Graph, floor: float, guesses: Graph, n_modes: int) ->
         return _chebyshev_times(*arrays, degree, vector.copy(), np.zeros_like(vector))
 
     start = np.random.default_rng(0).standard_normal(n, np.float32)
-    return eigsh(LinearOperator((n, n), times, dtype=np.float32), n_modes, which="LA", v0=start, tol=1e-5)[1]
+    operator, n_vectors = LinearOperator((n, n), times, dtype=np.float32), min(3 * n_modes // 2 + 8, n)
+    return eigsh(operator, n_modes, which="LA", v0=start, ncv=n_vectors, tol=1e-4)[1]
 
 
 @kernel

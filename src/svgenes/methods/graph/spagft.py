@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._space.graphs import knn_graph, undirected
+from svgenes._stats.blocks import with_values
 from svgenes._stats.centred import Centred
 from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.kernel_tests import ScoreTest
@@ -105,7 +106,9 @@ class SpaGFT(Method):
         values = state.nodes.means(state.section.normalised(block))
         genes, coefficients = Centred.of(values), values.T @ state.modes
         smooth, own = coefficients[:, : coefficients.shape[1] // 2], state.test.own
-        own_part = own @ values.power(2) - 2 * genes.mean * (own @ values) + genes.mean**2 * own.sum()
+        own_part = (
+            own @ with_values(values, values.data**2) - 2 * genes.mean * (own @ values) + genes.mean**2 * own.sum()
+        )
         excess = np.vecdot(smooth, smooth) - own_part
         peaks = _peaks(coefficients)
         return {
