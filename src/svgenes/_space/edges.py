@@ -41,7 +41,8 @@ def distance_to_geometry(coords: FloatArray, geometry: Any, n_jobs: int) -> Floa
     vertices, outline = shapely.get_coordinates(shapely.segmentize(outlines, step), return_index=True)
     following = np.arange(len(vertices)) + np.r_[outline[1:] == outline[:-1], False]
     runs = vertices[following] - vertices
-    tree = KDTree(vertices + runs / 2, balanced_tree=False)
+    # A far point sees many pieces at nearly one distance; large, loose leaves halve the search.
+    tree = KDTree(vertices + runs / 2, balanced_tree=False, leafsize=48, compact_nodes=False)
     distances = np.full(len(points), np.inf)
     for piece in tree.query(points, range(1, min(2, tree.n) + 1), workers=n_jobs)[1].T:
         offsets, run = points - vertices[piece], runs[piece]

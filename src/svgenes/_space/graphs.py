@@ -39,7 +39,7 @@ def radius_graph(coords: FloatArray, radius: float) -> Graph:
     tree = KDTree(coords, balanced_tree=False)
     require_few_edges(estimated_edges(tree, radius * SLACK), "choose a smaller radius")
     first, second = tree.query_pairs(radius * SLACK, output_type="ndarray").astype(np.int32).T
-    return undirected(sparse.csr_array((np.ones(len(first)), (first, second)), shape=(len(coords), len(coords))))
+    return undirected(sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(len(coords), len(coords))))
 
 
 def estimated_edges(tree: KDTree, radius: float) -> float:
@@ -79,7 +79,7 @@ def _triangulate(places: FloatArray) -> tuple[Graph, IntArray]:
     if places.shape[1] == 2:
         corners = delaunay_triangles(places)
         ends = corners.ravel(), np.roll(corners, 1, axis=1).ravel()
-        return undirected(sparse.csr_array((np.ones(corners.size), ends), shape=(n_places, n_places))), stand_in
+        return undirected(sparse.csr_array((np.ones(corners.size, bool), ends), shape=(n_places, n_places))), stand_in
     points = centred if len(axes) == places.shape[1] else centred @ axes.T
     mesh = Delaunay(points @ (np.eye(len(axes)) + SHEAR * np.tri(len(axes), k=-1)))
     stand_in[mesh.coplanar[:, 0]] = mesh.coplanar[:, 2]
@@ -176,9 +176,9 @@ def keep_edges(graph: Graph, keep: BoolArray) -> Graph:
 
 def undirected(graph: Graph) -> Graph:
     """Symmetric edges of weight one wherever there is an edge in either direction."""
-    both = (graph + graph.T).tocsr()
-    both.data[:] = 1
-    return both
+    edges = sparse.csr_array((graph.data != 0, graph.indices, graph.indptr), shape=graph.shape)
+    both = edges + edges.T
+    return sparse.csr_array((np.ones(both.nnz), both.indices, both.indptr), shape=graph.shape)
 
 
 def row_normalised(graph: Graph) -> Graph:

@@ -42,5 +42,7 @@ def spot_spacing(coords: FloatArray, k: int = 1) -> float:
     if len(distinct) < 2:
         return 0.0
     sample = thinned(distinct, 2000)
-    distances = KDTree(distinct, balanced_tree=False).query(sample, [min(k + 1, len(distinct))])[0]
+    # Few points are looked up, so the tree is the one that is quickest to build.
+    tree = KDTree(distinct, leafsize=128, balanced_tree=False, compact_nodes=False)
+    distances = tree.query(sample, [min(k + 1, len(distinct))])[0]
     return float(np.median(distances))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._runtime.threads import thread_map
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.blocks import entry_owners, kernel_arrays
 from svgenes._stats.centred import Centred
@@ -158,7 +158,7 @@ class GraphForm:
         """Return y'Wy for y = z + mean."""
         return self.shifted(sums, mean if sums.cross.ndim == 1 else mean.reshape(-1, 1)).cross
 
-    def null(self, *, differences: bool = False) -> Null:
+    def null(self, *, differences: bool = False, n_jobs: int = 1) -> Null:
         """The null distribution of ``Sums.cross``, or of minus ``Sums.differences``."""
         n, upper = self.n_spots, self.upper
         own = -self.degrees if differences else np.zeros(n)
@@ -179,7 +179,7 @@ class GraphForm:
         edge_powers = np.array([squared.data.sum(), squared.data @ upper.data, squared.data @ squared.data])
         cubes = 2 * edge_powers[1] + own**2 @ own + 6 * shift @ (shift * rows + times(shift) - edge_squares - own**2)
         cubes -= 2 * n * shift**2 @ shift + 6 * shift.sum() * (shift @ shift)
-        triangles = 6 * self._triangles() + 3 * own @ edge_squares + own**2 @ own
+        triangles = 6 * self._triangles(n_jobs) + 3 * own @ edge_squares + own**2 @ own
         triangles += -3 * rows @ times(rows) / n + 3 * rows.sum() * (rows @ rows) / n**2 - rows.mean() ** 3
         sums = {
             moments.DIAGONAL_SQUARES: diagonal @ diagonal,
@@ -192,11 +192,10 @@ class GraphForm:
         }
         return Null.of(centre, diagonal, sums, edge_powers)
 
-    def _triangles(self) -> float:
+    def _triangles(self, n_jobs: int) -> float:
         """The sum over triangles of the product of their weights."""
-        arrays, total = kernel_arrays(self.upper), 0.0
-        step = max(int(1e8 / (1 + self.upper.nnz / self.n_spots) ** 2), 1)
-        for start in range(0, self.n_spots, step):
-            stop_if_interrupted()
-            total += triangle_sum(*arrays, start, min(start + step, self.n_spots))
-        return total
+        arrays, n = kernel_arrays(self.upper), self.n_spots
+        step = max(int(1e8 / (1 + self.upper.nnz / n) ** 2), 1)
+        return sum(
+            thread_map(lambda start: triangle_sum(*arrays, start, min(start + step, n)), range(0, n, step), n_jobs)
+        )

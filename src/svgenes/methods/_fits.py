@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from svgenes._runtime.threads import thread_map
 from svgenes._stats.multiple import benjamini_hochberg
 from svgenes._types import Block, Columns, IntArray
 
@@ -14,10 +15,13 @@ Read = Callable[[IntArray], Block]
 Rows = Mapping[str, Any]
 
 
-def best_fits(results: Columns, read: Read, n_genes: int, fit: Callable[[Block], Iterable[Rows]]) -> list[Rows]:
+def best_fits(
+    results: Columns, read: Read, n_genes: int, fit: Callable[[Block], Iterable[Rows]], n_jobs: int = 1
+) -> list[Rows]:
     """Apply ``fit`` to each of the best genes alone: the significant ones first, and within those by score."""
     score = results["score"]
     is_called = benjamini_hochberg(results.get("log_pval", np.zeros(len(score)))) < 0.05
     order = np.lexsort((-score, ~(is_called & results.get("passes", True))))
     best = order[np.isfinite(score[order])][:n_genes]
-    return [{"gene": gene, **rows} for gene in best for rows in fit(read(np.array([gene])))]
+    fits = thread_map(lambda block: list(fit(block)), (read(np.array([gene])) for gene in best), n_jobs)
+    return [{"gene": gene, **rows} for gene, parts in zip(best, fits) for rows in parts]

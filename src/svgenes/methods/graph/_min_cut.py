@@ -7,6 +7,7 @@ import numpy as np
 
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._space.order import stable_order
 from svgenes._stats.blocks import entry_owners
 from svgenes._types import BoolArray, Graph, IntArray
 
@@ -26,7 +27,7 @@ class Network:
         """Take the edges of a symmetric graph, without their weights."""
         graph = graph.sorted_indices()
         tails = entry_owners(graph, np.uint32)
-        reverse = np.argsort(graph.indices, kind="stable").astype(np.uint32)
+        reverse = stable_order(graph.indices).astype(np.uint32)
         return cls(graph.indptr.astype(np.uint32), tails, graph.indices.astype(np.uint32), reverse)
 
     @cached_property
@@ -132,14 +133,20 @@ def _push_relabel(starts: IntArray, heads: IntArray, reverse: IntArray, excess: 
                 excess[node] -= flow
     while True:
         # Each round starts from the true distances to a deficit.
-        size = 0
+        size = n_deficits = 0
         for node in range(n_nodes):
-            height[node] = n_nodes
-            if excess[node] < 0:
-                height[node], queue[size] = 0, node
-                size += 1
+            height[node] = 0 if excess[node] < 0 else n_nodes
+            n_deficits += excess[node] < 0
+        # Deficits are many, so their neighbours look for them, and not the reverse.
+        for node in range(n_nodes):
+            if height[node]:
+                for arc in range(starts[node], starts[node + 1]):
+                    if height[heads[arc]] == 0 and room[arc] > 0:
+                        height[node], queue[size] = 1, node
+                        size += 1
+                        break
         front = 0
-        while front < size < n_nodes:
+        while front < size < n_nodes - n_deficits:
             node = queue[front]
             front += 1
             for arc in range(starts[node], starts[node + 1]):

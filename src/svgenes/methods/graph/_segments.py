@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from svgenes._runtime.jit import kernel
 from svgenes._stats.tails import log_poisson_tail
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods.graph._levels import Mixture, best_mixture, otsu
@@ -31,11 +32,9 @@ class Gene(NamedTuple):
     @classmethod
     def of(cls, spots: IntArray, nonzeros: FloatArray, n_spots: int) -> "Gene":
         """Take a column of a block."""
-        values = np.unique(np.append(nonzeros, 0) if len(spots) < n_spots else nonzeros)
-        value_of = np.full(n_spots, values.searchsorted(0))
-        value_of[spots] = own = values.searchsorted(nonzeros)
-        counts = np.bincount(own, minlength=len(values))
-        counts[values == 0] += n_spots - len(spots)
+        values = np.append(nonzeros, 0) if len(spots) < n_spots else nonzeros
+        value_of = np.empty(n_spots, np.uint32)
+        values, counts = _tally(values, values.argsort(), spots.astype(np.uint32), value_of)
         return cls(values - min(values[0], 0), counts, value_of)
 
     @property
@@ -125,13 +124,8 @@ class _Model:
     def costs(self) -> IntArray:
         """Labels x spots: the signed distance to the boundary between a label and the next."""
         (values, counts, value_of), (_, means, sds) = self.gene, self.mixture
-        sds = np.maximum(sds, 1e-12)
-        bounds = (means[:-1] * sds[1:] + means[1:] * sds[:-1]) / (sds[1:] + sds[:-1])
-        bounds = np.concatenate([[0], bounds, [0]])[:, None]
-        below = np.arange(len(means))[:, None] <= means[1:-1].searchsorted(values, side="right")
-        distances = np.where(below, values - bounds[1:], bounds[:-1] - values)
-        costs = (100 * distances).clip(-1e11, 1e11).astype(np.int64)
-        if counts @ (values > 1) <= min(30, 0.1 * len(value_of)) and np.abs(costs).min() < 10:
+        costs, n_weak = _value_costs(values, counts, means, sds)
+        if n_weak >= counts.max() and counts @ (values > 1) <= min(30, 0.1 * len(value_of)):
             # The zeros of a sparse gene would otherwise hardly resist any label.
             distinct = np.unique(costs)
             tally = np.bincount(distinct.searchsorted(costs.ravel()), np.tile(counts, len(costs)))
@@ -144,8 +138,13 @@ class _Model:
         n_spots, n_labels = len(self.gene.value_of), len(self.mixture.means)
         steps = np.abs(np.arange(n_labels) - np.arange(n_labels)[:, None])
         labels = self.network.expand_labels(self.costs, smoothness * (1 + steps) * (steps > 0), _LABEL_COST)
-        # Nearly every gene ends with one label.
-        segments = self.network.pieces if labels.min() == labels.max() else self.network.segments(labels)
+        is_even = not (labels != labels[0]).any()
+        if is_even and not self.network.pieces.any():  # The fate of nearly every gene.
+            commonest = np.bincount(self.levels, self.gene.counts).max()
+            log_p = np.log(special.gammainc([commonest], commonest))
+            noise = 200 * (n_spots <= _LARGEST_NOISE_SEGMENT) / n_spots
+            return Cut(float(log_p[0]), n_spots, 1, smoothness, noise, self.network.pieces, log_p)
+        segments = self.network.pieces if is_even else self.network.segments(labels)
         cells = segments * n_labels + self.levels[self.gene.value_of]
         flat = np.bincount(cells, minlength=(segments.max() + 1) * n_labels)
         table = flat.reshape(-1, n_labels)
@@ -168,3 +167,37 @@ def _enclosed_spots(network: Network, segments: IntArray, sizes: IntArray) -> Fl
     inner, outer = segments[network.tails], segments[network.heads]
     inner, outer = np.divmod(np.unique((inner * len(sizes) + outer)[inner != outer]), len(sizes))
     return np.bincount(outer, sizes[inner] * (np.bincount(inner)[inner] == 1), len(sizes))
+
+
+@kernel
+def _tally(values: FloatArray, order: IntArray, spots: IntArray, value_of: IntArray) -> tuple[FloatArray, IntArray]:
+    """The distinct values and their counts. A value beyond those of ``spots`` stands for all the other spots."""
+    distinct, counts, numbers = np.empty(len(values)), np.zeros(len(values), np.int64), np.empty_like(order)
+    size = 0
+    for entry in order:
+        size += size == 0 or values[entry] != distinct[size - 1]
+        distinct[size - 1], numbers[entry] = values[entry], size - 1
+        counts[size - 1] += 1 if entry < len(spots) else len(value_of) - len(spots)
+    value_of[:] = numbers[-1]
+    for entry in range(len(spots)):
+        value_of[spots[entry]] = numbers[entry]
+    return distinct[:size], counts[:size]
+
+
+@kernel(strict=True)
+def _value_costs(values: FloatArray, counts: IntArray, means: FloatArray, sds: FloatArray) -> tuple[IntArray, int]:
+    """Labels x values, and how many of all spots' costs are below 10 in size."""
+    n_labels = len(means)
+    costs, bounds, n_weak = np.empty((n_labels, len(values)), np.int64), np.zeros(n_labels + 1), 0
+    for label in range(1, n_labels):
+        lower, upper = max(sds[label - 1], 1e-12), max(sds[label], 1e-12)
+        bounds[label] = (means[label - 1] * upper + means[label] * lower) / (upper + lower)
+    passed = 0
+    for entry in range(len(values)):
+        while passed + 2 < n_labels and means[passed + 1] <= values[entry]:
+            passed += 1
+        for label in range(n_labels):
+            distance = values[entry] - bounds[label + 1] if label <= passed else bounds[label] - values[entry]
+            costs[label, entry] = np.int64(min(max(100 * distance, -1e11), 1e11))
+            n_weak += counts[entry] * (abs(costs[label, entry]) < 10)
+    return costs, n_weak

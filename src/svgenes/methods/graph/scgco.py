@@ -8,15 +8,16 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import Delaunay, QhullError
 
+from svgenes._runtime.jit import kernel
 from svgenes._space.gaps import close_gaps
 from svgenes._space.graphs import row_normalised, undirected
-from svgenes._space.order import distinct_rows, snapped
+from svgenes._space.order import distinct_rows, snapped, stable_order
 from svgenes._space.sites import group_averaging
 from svgenes._space.triangles import delaunay_triangles
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import GraphForm, Null
-from svgenes._types import Block, Columns, FloatArray, Graph
+from svgenes._types import Block, BoolArray, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._fits import Read, Rows, best_fits
 from svgenes.methods._rescoring import by_rescoring
@@ -100,7 +101,7 @@ class ScGCO(Method):
         return _test(state, state.section.normalised(block))
 
     def explain(self, state: _Graphs, results: Columns, read: Read) -> dict[str, list[Rows]]:
-        return {"fits": best_fits(results, read, self.n_fits, partial(_segmentation, state))}
+        return {"fits": best_fits(results, read, self.n_fits, partial(_segmentation, state), state.section.n_jobs)}
 
     def shuffled(self, state: _Graphs, block: Block) -> ShuffledStatistic:
         return by_rescoring(lambda values: _test(state, values)["score"], state.section.normalised(block))
@@ -157,24 +158,31 @@ def _pruned_delaunay(places: FloatArray) -> Graph:
         raise UntestableSectionError("the spots lie on a line")
     corners = corners.astype(np.int64)
     following = np.roll(corners, 1, axis=1)
-    keys, sides = np.unique(
-        np.minimum(corners, following) * n_places + np.maximum(corners, following), return_inverse=True
-    )
-    sides, ends = sides.reshape(-1, 3), np.array(np.divmod(keys, n_places))
-    lengths = np.linalg.norm(places[ends[0]] - places[ends[1]], axis=1)
+    keys = (np.minimum(corners, following) * n_places + np.maximum(corners, following)).ravel()
+    order, sides = stable_order(keys), np.empty(len(keys), np.int32)
+    keys = keys[order]
+    is_new = np.r_[True, keys[1:] != keys[:-1]]
+    sides[order] = np.cumsum(is_new, dtype=np.int32) - 1
+    sides, ends = sides.reshape(-1, 3), np.array(np.divmod(keys[is_new], n_places), np.int32)
+    lengths = np.sqrt(sum((axis[ends[0]] - axis[ends[1]]) ** 2 for axis in places.T))
     lengths /= lengths.mean()
     mixture = best_mixture(np.sort(lengths), range(1, 5))
     heaviest = mixture.weights.argmax()
 
     # Each triangle that is still whole loses its longest side, if that is too long.
-    sides = np.take_along_axis(sides, np.argsort(lengths[sides], axis=1), axis=1)
+    is_long = lengths > mixture.means[heaviest] + 2 * mixture.sds[heaviest]
+    sides = sides[np.logical_or.reduce(is_long[sides.T])]
     kept = np.ones(len(lengths), bool)
-    for short, middle, long in sides[
-        lengths[sides[:, 2]] > mixture.means[heaviest] + 2 * mixture.sds[heaviest]
-    ].tolist():
-        kept[long] &= not (kept[short] and kept[middle])
+    _open_triangles(np.take_along_axis(sides, np.argsort(lengths[sides], axis=1), axis=1), kept)
     # The least spread keeps rounding errors from cutting up a lattice.
     shorter = kept & (lengths < lengths[kept].mean() + 2 * max(lengths[kept].std(), 1e-3))
-    if np.count_nonzero(np.bincount(ends[:, shorter].ravel(), minlength=n_places) < 2) <= 3:
+    if np.count_nonzero(np.bincount(ends.compress(shorter, axis=1).ravel(), minlength=n_places) < 2) <= 3:
         kept = shorter
-    return sparse.csr_array((np.ones(kept.sum()), tuple(ends[:, kept])), shape=(n_places, n_places))
+    return sparse.csr_array((np.ones(kept.sum()), (ends[0][kept], ends[1][kept])), shape=(n_places, n_places))
+
+
+@kernel
+def _open_triangles(sides: IntArray, kept: BoolArray) -> None:
+    for triangle in range(len(sides)):
+        if kept[sides[triangle, 0]] and kept[sides[triangle, 1]]:
+            kept[sides[triangle, 2]] = False

@@ -113,7 +113,7 @@ class BSP(Method):
         # The patches that hold a spot are those around the spots in its own, so this is B'B.
         holders = sparse.csr_array((shares[big.indices], big.indices, big.indptr), shape=big.shape)
         upper = upper_product(holders, big, section.n_jobs)
-        shared = GraphForm(upper, upper.sum(axis=0) + upper.sum(axis=1)).null()
+        shared = GraphForm(upper, upper.sum(axis=0) + upper.sum(axis=1)).null(n_jobs=section.n_jobs)
         return _Patches(section, survey, unit, small, big, shares @ big, shared)
 
     def _unit(self, coords: FloatArray) -> float:
@@ -135,6 +135,10 @@ class BSP(Method):
         if (is_alone := np.diff(graph.indptr) == 0).any():
             graph = graph + sparse.diags_array(is_alone * 1.0, format="csr")
         return row_normalised(graph)
+
+    def block_size(self, section: Section) -> int:
+        # The patches are read once per block.
+        return int(np.clip(2**23 // section.n_spots, 1, 128))
 
     def score(self, state: _Patches, block: Block) -> Columns:
         values = self._values(state, block)

@@ -140,7 +140,7 @@ class Trendsceek(Method):
         return columns
 
     def explain(self, state: _Rings, results: Columns, read: Read) -> dict[str, list[Rows]]:
-        return {"curves": best_fits(results, read, self.n_fits, partial(_bands, state))}
+        return {"curves": best_fits(results, read, self.n_fits, partial(_bands, state), state.section.n_jobs)}
 
     def shuffled(self, state: _Rings, block: Block) -> ShuffledStatistic:
         return by_rescoring(lambda marks: self._test(state.rings, marks)["score"], _marks(state.section, block))
