@@ -7,6 +7,7 @@ import pytest
 from scipy import optimize, sparse
 
 import svgenes as svg
+from spilled_tissues import spots
 from svgenes.methods.cell_type._components import Components
 from tissues import run, toy_reference
 
@@ -41,7 +42,7 @@ def test_components_match_restricted_likelihood_on_dense_matrices():
     columns = rng.normal(size=(80, 18)) + rng.normal(size=(80, 1))
     y = columns @ (rng.normal(size=18) * np.array([1, 0.3, 0])[owner]) + rng.normal(size=80)
     kernels = np.array([columns[:, owner == k] @ columns[:, owner == k].T for k in range(3)])
-    found = Components(columns.T @ columns, owner, 80).tests(columns.T @ y, y @ y)
+    found = Components(columns.T @ columns, owner, 80).tests((columns.T @ y)[None], np.array([y @ y]))[:, 0]
     for tested, kernel in enumerate(kernels):
 
         def covariance(ratios, tested=tested):
@@ -82,3 +83,30 @@ def test_stance_puts_a_pattern_down_to_its_own_type():
     pvalues = table[table["gene"] == "0"].set_index("group")["pval"]
     assert pvalues["A"] < 1e-10
     assert pvalues[["B", "C"]].min() > 0.01
+
+
+@pytest.mark.parametrize("method", ["celina", "stance"])
+@pytest.mark.parametrize("key", ["proportions", "main type"])
+def test_patches_of_a_large_section_change_the_evidence_little(method, key, monkeypatch):
+    tissue = spots(n_spots=12_000, n_genes=20, n_types=2, strength=0.15)
+    tissue.obs["main type"] = tissue.obsm["proportions"].idxmax(axis=1)
+    pooled = run(tissue, method, by="group", cell_type_key=key).set_index(["gene", "group"])
+    for module in ("_type_kernels", method):
+        monkeypatch.setattr(f"svgenes.methods.cell_type.{module}.MOST_PATCHES", 12_000)
+    exact = run(tissue, method, by="group", cell_type_key=key).set_index(["gene", "group"])
+    for column in ("pval", "pval_published"):
+        error = (np.log10(pooled[column] / exact[column]) / np.log10(exact[column]).clip(upper=-1)).abs()
+        assert 0 < error.median() < 0.025
+        assert error.max() < 0.2
+
+
+@pytest.mark.parametrize("method", ["celina", "stance"])
+def test_patches_keep_pvalues_valid_for_sparse_genes_and_a_local_type(method):
+    rng = np.random.default_rng(0)
+    coords = rng.uniform(size=(8000, 2))
+    weights = rng.gamma(np.c_[np.ones((8000, 2)), 0.01 + (np.hypot(*coords.T) < 0.3)])
+    adata = ad.AnnData(sparse.csr_matrix(rng.poisson(np.geomspace(0.01, 0.5, 300), (8000, 300)).astype(float)))
+    adata.obsm["spatial"], adata.obsm["types"] = coords, weights / weights.sum(axis=1, keepdims=True)
+    pvalues = run(adata, method, by="group", cell_type_key="types", size_factors=None)["pval"].dropna()
+    assert 0.01 < (pvalues < 0.05).mean() < 0.07
+    assert pvalues.min() > 1e-4

@@ -59,7 +59,7 @@ def test_a_source_that_shares_another_types_label_misleads_no_third_type():
 
 def test_pooled_cells_give_the_same_answer(monkeypatch):
     monkeypatch.setattr(_own_counts, "_MOST_ENTRIES", 1)
-    monkeypatch.setattr(_own_counts, "_LEAST_POOLS", 1)
+    monkeypatch.setattr(_own_counts, "LEAST_POOLS", 1)
     false, found = judged(cells(spill=0.3))
     assert false <= 0.1
     assert found >= 0.9

@@ -1,81 +1,30 @@
 """What Celina and STANCE share: each cell type's expression is a constant plus a Gaussian process."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from svgenes._checks import require_number
 from svgenes._runtime.threads import stop_if_interrupted
-from svgenes._space.splines import patches
-from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
 from svgenes._stats.design import orthonormal_basis
-from svgenes._stats.kernel_tests import ScoreTest
 from svgenes._stats.multiple import simes
-from svgenes._stats.spectrum import Spectrum
 from svgenes._stats.tails import log_chi2_tail
 from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods import Method, Section, UntestableSectionError, status_where
 from svgenes.methods._base import OK
+from svgenes.methods.cell_type._enough import FEW_COUNTS, MIN_COUNTS, scored_if
+from svgenes.methods.cell_type._type_kernels import Kernels, TypeKernel
 
-#: The kernels' factors take up to 3 kB per spot.
-MAX_SPOTS = 500_000
 _FEWEST_SPOTS = 10
-_MIN_COUNTS = 10
-_FEW_COUNTS = "too few counts"
-
-
-def kernel_factors(
-    points: FloatArray, kernels: Sequence[Callable[[FloatArray], FloatArray]], n_landmarks: int, tolerance: float
-) -> list[FloatArray]:
-    """For each function of distance, spots x modes ``F`` with ``F F'`` near its kernel matrix (Nyström's method).
-
-    Modes are dropped whose eigenvalue is below ``tolerance`` times the third largest; the first is nearly constant.
-    """
-    landmarks = patches(points, n_landmarks)[1]
-    factors = []
-    for kernel in kernels:
-        values, vectors = np.linalg.eigh(kernel(cdist(landmarks, landmarks)))
-        kept = values > max(tolerance * values[-3], 1e-10 * values[-1])
-        to_modes = vectors[:, kept] / np.sqrt(values[kept])
-        pieces = np.array_split(points, len(points) // 4096 + 1)
-        factors.append(np.vstack([kernel(cdist(piece, landmarks)) @ to_modes for piece in pieces]))
-    return factors
 
 
 def log_matched_tail(statistic: FloatArray, trace: FloatArray | float, square_trace: FloatArray | float) -> FloatArray:
     """Satterthwaite's tail of a Gaussian quadratic form: the scaled chi-square with its mean and variance."""
     return log_chi2_tail(statistic * trace / square_trace, trace**2 / square_trace)
-
-
-@dataclass(frozen=True, eq=False)
-class TypeKernel:
-    """One kernel, weighted by one cell type's share of each spot, less what the types' constants explain."""
-
-    test: ScoreTest
-    #: The factor's modes x this kernel's, in ascending order of eigenvalue.
-    turn: FloatArray
-    #: How much each spot's noise adds to the statistic's variance; it sums to one.
-    emphasis: FloatArray
-
-    @classmethod
-    def of(cls, factor: FloatArray, weight: FloatArray, constants: FloatArray) -> "TypeKernel | None":
-        """None if the constants leave nothing of it."""
-        stop_if_interrupted()
-        weighted = factor * weight[:, None]
-        least = 1e-10 * np.vdot(weighted, weighted)
-        weighted -= constants @ (constants.T @ weighted)
-        values, turn = np.linalg.eigh(weighted.T @ weighted)
-        values, turn = values[values > least], turn[:, values > least]
-        if not len(values):
-            return None
-        spectrum = Spectrum.of([(values, weighted @ (turn / np.sqrt(values)))])
-        return cls(ScoreTest.of(spectrum), turn, spectrum.diagonal(2) / (values @ values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +37,7 @@ class Mixture:
     weights: FloatArray
     #: Spots x orthonormal columns that span all types' weights.
     constants: FloatArray
-    factors: list[FloatArray]
+    unweighted: Kernels
     #: By tested type, then by kernel.
     kernels: list[list[TypeKernel]]
 
@@ -100,22 +49,26 @@ class Mixture:
     def residuals(self, values: FloatArray) -> FloatArray:
         """Genes x own spots, from genes x all spots: what the types' constants leave."""
         own = values.take(self.spots, axis=1)
-        return own - (own @ self.constants) @ self.constants.T
+        own -= (own @ self.constants) @ self.constants.T
+        return own
 
     def projections(self, type_: int, residuals: FloatArray) -> list[FloatArray]:
         """By kernel, genes x modes: their squares sum to the score statistic of the type's process."""
-        weighted = residuals * self.weights[type_]
-        return [weighted @ factor for factor in self.factors]
+        return self.unweighted.projections(residuals, self.weights[type_])
 
     def shuffling_tests(self, residuals: FloatArray, trends: FloatArray) -> list[tuple[FloatArray, FloatArray]]:
         """By type, genes x kernels: the log p-values, and the process's standard deviation over the type's cells."""
         residuals = residuals - (residuals @ trends) @ trends.T
-        genes = Centred.of_rows(residuals)
-        return [self._shuffling_test(type_, residuals, genes) for type_ in range(len(self.types))]
+        test = partial(self._shuffling_test, residuals, residuals * residuals, Centred.of_rows(residuals))
+        return [test(type_) for type_ in range(len(self.types))]
 
-    def _shuffling_test(self, type_: int, residuals: FloatArray, genes: Centred) -> tuple[FloatArray, FloatArray]:
+    def _shuffling_test(
+        self, residuals: FloatArray, squares: FloatArray, genes: Centred, type_: int
+    ) -> tuple[FloatArray, FloatArray]:
         stop_if_interrupted()
-        squares, projections = residuals * residuals, self.projections(type_, residuals)
+        weight = self.weights[type_]
+        squares, projections = self.unweighted.noise(squares, weight), self.projections(type_, residuals)
+        presence = weight @ weight
         log_p, deviation = [], []
         for kernel, projection in zip(self.kernels[type_], projections):
             test, values = kernel.test, kernel.test.eigenvalues
@@ -124,7 +77,7 @@ class Mixture:
             noisier = np.maximum(squares @ kernel.emphasis * len(self.spots) / genes.squares, 1)
             log_p.append(test.log_tail(statistic / noisier, genes))
             variance = np.maximum(statistic, 0) / (values @ values)
-            deviation.append(np.sqrt(variance * values.sum() / (self.weights[type_] @ self.weights[type_])))
+            deviation.append(np.sqrt(variance * values.sum() / presence))
         return np.transpose(log_p), np.transpose(deviation)
 
 
@@ -160,7 +113,7 @@ class RandomSurfaces(Method):
             require_number("min_weight", self.min_weight)
 
     def block_size(self, section: Section) -> int:
-        return int(np.clip(2**19 // section.n_spots, 16, 128))
+        return int(np.clip(2**21 // section.n_spots, 2, 256))
 
     @abstractmethod
     def test(self, state: Any, block: Block) -> tuple[list[Columns], Columns]:
@@ -169,7 +122,7 @@ class RandomSurfaces(Method):
         The former include ``score``, ``log_pval`` and ``effect``.
         """
 
-    def model(self, section: Section, factors: list[FloatArray]) -> Model:
+    def model(self, section: Section, kernels: Kernels) -> Model:
         """Weight each kernel by each cell type."""
         weights = section.proportions
         assert weights is not None
@@ -185,11 +138,12 @@ class RandomSurfaces(Method):
 
         def mixture(part: tuple[IntArray, IntArray]) -> Mixture:
             spots, types = part
-            constants, own = orthonormal_basis(weights[spots]), [factor[spots] for factor in factors]
-            found = {type_: [TypeKernel.of(f, weights[spots, type_], constants) for f in own] for type_ in types}
-            kernels = {type_: [k for k in each if k] for type_, each in found.items() if all(each)}
-            types = np.array(list(kernels), int)
-            return Mixture(spots, types, weights[spots].T[types], constants, own, list(kernels.values()))
+            constants, own = orthonormal_basis(weights[spots]), kernels.at(spots)
+            shares = np.ascontiguousarray(weights[np.ix_(spots, types)].T)
+            weighted = partial(own.weighted, constants=constants)
+            found = section.map(weighted, shares) if len(parts) == 1 else list(map(weighted, shares))
+            varies = np.array([each is not None for each in found])
+            return Mixture(spots, types[varies], shares[varies], constants, own, [each for each in found if each])
 
         mixtures = [each for each in section.map(mixture, parts) if len(each.types)]
         if not mixtures:
@@ -198,6 +152,11 @@ class RandomSurfaces(Method):
         return Model(section, mixtures, status_where((~common, "too rare"), (~varies, "constant position")))
 
     def score(self, state: Any, block: Block) -> Columns:
+        few = block.T @ state.model.section.proportions < MIN_COUNTS
+        enough = (~few & (state.model.status == OK)).any(axis=1)
+        return scored_if(enough, partial(self._tables, state, few[enough]), block)
+
+    def _tables(self, state: Any, few: BoolArray, block: Block) -> Columns:
         model: Model = state.model
         tests, by_gene = self.test(state, block)
         by_type: Columns = {}
@@ -205,7 +164,7 @@ class RandomSurfaces(Method):
             for name, values in test.items():
                 blank = np.full((block.shape[1], len(model.status)), np.nan)
                 by_type.setdefault(name, blank)[:, mixture.types] = values
-        skipped, few = model.status != OK, _too_few_counts(model.section, block)
+        skipped = model.status != OK
         failed = ~np.isfinite(by_type["score"] + by_type["log_pval"])
         tested = ~(skipped | few | failed)
         by_type = {name: np.where(tested, values, np.nan) for name, values in by_type.items()}
@@ -213,12 +172,8 @@ class RandomSurfaces(Method):
         return {
             **{name: values[best] for name, values in by_type.items()},
             "log_pval": simes(by_type["log_pval"]),
-            "status": status_where(((skipped | few).all(axis=1), _FEW_COUNTS)),
+            "status": np.full(len(tested), OK),
             **by_gene,
             **{f"group_{name}": values for name, values in by_type.items()},
-            "group_status": np.where(skipped, model.status, status_where((few, _FEW_COUNTS), (failed, "fit failed"))),
+            "group_status": np.where(skipped, model.status, status_where((few, FEW_COUNTS), (failed, "fit failed"))),
         }
-
-
-def _too_few_counts(section: Section, block: Block) -> BoolArray:
-    return dense_genes(block) @ section.proportions < _MIN_COUNTS

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -19,14 +20,12 @@ from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Method, Section, UntestableSectionError, status_where
 from svgenes.methods._base import OK
 from svgenes.methods.cell_type._additive import fit_rates
+from svgenes.methods.cell_type._enough import FEW_COUNTS, MIN_COUNTS, scored_if
 from svgenes.methods.cell_type._surfaces import Surfaces
 
-#: With fewer counts in a type, no pattern could be told from chance.
-_MIN_COUNTS = 10
 #: The precision of a prior on log rates: weak, but it steadies a type that hardly expresses a gene.
 RIDGE = 0.1
 _MAX_MIXED_TYPES = 40
-_FEW_COUNTS = "too few counts"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +52,8 @@ class Model:
     mixtures: list[Mixture]
     #: Per cell type, ``"ok"`` or why it is not tested.
     status: Array
+    #: Spots x types.
+    weights: FloatArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +129,10 @@ class CellTypeRegression(Method):
         """Return what the surfaces are functions of, and the most patches to cut it into."""
         return section.coords, self.n_patches
 
+    def n_products(self, section: Section) -> int | None:
+        """Return the most dimensions that products of two basis functions span, if that is known."""
+        return None
+
     def prepare(self, section: Section, survey: None) -> Model:
         weights = section.proportions
         assert weights is not None
@@ -148,7 +153,7 @@ class CellTypeRegression(Method):
             own, depth = weights[np.ix_(spots, types)], section.depth[spots]
             constant = Design(own * depth[:, None] if self.additive else own)
             own_patches = max(n_patches * len(spots) // section.n_spots, n_patches // 4)
-            surfaces = Surfaces(own, points[spots], basis_at, own_patches)
+            surfaces = Surfaces(own, points[spots], basis_at, own_patches, self.n_products(section))
             exposure = None if self.additive or len(types) == 1 else Design(own * depth[:, None])
             return Mixture(spots, types, depth, own, constant, _extended_design(own, depth), exposure, surfaces)
 
@@ -157,21 +162,21 @@ class CellTypeRegression(Method):
             fixed[each.types] = np.trace(each.surfaces.spread, axis1=1, axis2=2) < 1e-12
         if (fixed | ~common).all():
             raise UntestableSectionError("no cell type varies in position or in the covariate")
-        return Model(mixtures, status_where((~common, "too rare"), (fixed, "constant position or covariate")))
+        return Model(mixtures, status_where((~common, "too rare"), (fixed, "constant position or covariate")), weights)
 
     def block_size(self, section: Section) -> int:
         return int(np.clip(2**19 // section.n_spots, 4, 64) // max(len(section.groups) // 8, 1) or 1)
 
     def score(self, state: Model, block: Block) -> Columns:
-        enough = gene_sums(block) >= _MIN_COUNTS
-        if not enough.any():
-            return {"score": np.full(len(enough), np.nan), "status": np.full(len(enough), _FEW_COUNTS)}
-        counts = dense_genes(block[:, enough])
-        fits = [self._fit(mixture, counts.take(mixture.spots, axis=1)) for mixture in state.mixtures]
-        columns = _tables(state, [fit.for_pvalues for fit in fits], self.test(state, fits))
-        # The other genes borrow a row, which their status discards.
-        columns = {name: values[np.cumsum(enough) - 1] for name, values in columns.items()}
-        return columns | {"status": np.where(enough, columns["status"], _FEW_COUNTS)}
+        enough = gene_sums(block) >= MIN_COUNTS
+        if not self.additive:  # A type's counts are then known before the fit.
+            enough &= (block.T @ state.weights >= MIN_COUNTS)[:, state.status == OK].any(axis=1)
+        return scored_if(enough, partial(self._score, state), block)
+
+    def _score(self, model: Model, block: Block) -> Columns:
+        counts = dense_genes(block)
+        fits = [self._fit(mixture, counts.take(mixture.spots, axis=1)) for mixture in model.mixtures]
+        return _tables(model, [fit.for_pvalues for fit in fits], self.test(model, fits))
 
     def _fit(self, mixture: Mixture, counts: FloatArray) -> NullFit:
         """Poisson weights will do here: the tests allow for the constants again, with negative-binomial weights."""
@@ -217,7 +222,7 @@ def _goodness_of_fit(fits: Sequence[NullFit]) -> FloatArray:
     statistic, df = np.zeros(len(fits[0].counts)), np.zeros(len(fits[0].counts))
     for fit in fits:
         step, covariance = one_step_on(fit.mixture.extended, fit.spots)
-        extra, expressed = slice(len(fit.mixture.types), None), fit.counts.sum(axis=1) >= _MIN_COUNTS
+        extra, expressed = slice(len(fit.mixture.types), None), fit.counts.sum(axis=1) >= MIN_COUNTS
         statistic += np.where(expressed, wald(step[:, extra], covariance[:, extra, extra]), 0)
         df += expressed * step[:, extra].shape[1]
     return np.exp(log_chi2_tail(statistic, np.maximum(df, 1)))
@@ -229,7 +234,7 @@ def _tables(model: Model, fits: Sequence[NullFit], tests: Sequence[Columns]) -> 
     for fit, test in zip(fits, tests):
         for name, values in (test | {"counts": fit.type_counts, "dispersion": fit.dispersion[:, None]}).items():
             by_type.setdefault(name, np.full((n_genes, len(model.status)), np.nan))[:, fit.mixture.types] = values
-    skipped, few = model.status != OK, by_type["counts"] < _MIN_COUNTS
+    skipped, few = model.status != OK, by_type["counts"] < MIN_COUNTS
     failed = ~np.isfinite(by_type["score"] + by_type["log_pval"])
     tested = ~(skipped | few | failed)
     by_type = {name: np.where(tested | (name == "counts"), values, np.nan) for name, values in by_type.items()}
@@ -239,7 +244,7 @@ def _tables(model: Model, fits: Sequence[NullFit], tests: Sequence[Columns]) -> 
         "log_pval": simes(by_type["log_pval"]),
         **{name.removeprefix("gene_"): by_type.pop(name)[best] for name in list(by_type) if name.startswith("gene_")},
         "pval_fit": _goodness_of_fit(fits),
-        "status": status_where(((skipped | few).all(axis=1), _FEW_COUNTS)),
+        "status": status_where(((skipped | few).all(axis=1), FEW_COUNTS)),
         **{f"group_{name}": values for name, values in by_type.items()},
-        "group_status": np.where(skipped, model.status, status_where((few, _FEW_COUNTS), (failed, "fit failed"))),
+        "group_status": np.where(skipped, model.status, status_where((few, FEW_COUNTS), (failed, "fit failed"))),
     }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from svgenes._stats.design import inverse_root
 from svgenes._types import BoolArray, FloatArray
 
 _MAX_UPDATES = 9
@@ -121,44 +122,47 @@ class Terms:
 
     def _covariance(self, penalty: FloatArray) -> "_Covariance":
         size, start, inverses = self.shared.shape[1], 0, []
+        right, complement = np.empty((*penalty.shape, size)), _plus_diagonal(self.shared, penalty[:, -size:])
+        right[:, -size:] = -np.eye(size)
         for own in self.own:
             part = slice(start, start := start + own.shape[1])
-            inverses.append((part, np.linalg.inv(_plus_diagonal(own, penalty[:, part]))))
-        absorbed = [inverse @ self.cross[:, part] for part, inverse in inverses]
-        right = np.hstack([*absorbed, np.broadcast_to(-np.eye(size), self.shared.shape)])
-        complement = _plus_diagonal(self.shared, penalty[:, -size:]) - self.cross.mT @ right[:, :-size]
-        return _Covariance(inverses, right @ np.linalg.inv(complement), right)
+            root = inverse_root(_plus_diagonal(own, penalty[:, part]))
+            inverses.append((part, root.mT @ root))
+            whitened = root @ self.cross[:, part]
+            complement -= whitened.mT @ whitened
+            np.matmul(root.mT, whitened, out=right[:, part])
+        return _Covariance(inverses, right @ inverse_root(complement).mT)
 
 
 @dataclass(frozen=True, eq=False)
 class _Covariance:
-    """The inverse of the penalised information: each set's own inverse, plus ``left @ right'`` for the shared term."""
+    """The inverse of the penalised information: each set's own inverse, plus ``shared @ shared'``."""
 
     inverses: list[tuple[slice, FloatArray]]
-    left: FloatArray
-    right: FloatArray
+    shared: FloatArray
 
     def times(self, vector: FloatArray) -> FloatArray:
-        product = self.left @ (vector[:, None] @ self.right).mT
+        product = self.shared @ (vector[:, None] @ self.shared).mT
         for part, inverse in self.inverses:
             product[:, part] += inverse @ vector[:, part, None]
         return product[..., 0]
 
     def diagonals(self, penalty: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Those of C and of C diag(penalty) C."""
-        weighted = self.right * penalty[..., None]
-        diagonal = np.vecdot(self.left, self.right)
-        squares = np.vecdot(self.left @ (self.right.mT @ weighted), self.left)
+        weighted = self.shared * penalty[..., None]
+        diagonal = np.vecdot(self.shared, self.shared)
+        squares = np.vecdot(self.shared @ (self.shared.mT @ weighted), self.shared)
         for part, inverse in self.inverses:
             diagonal[:, part] += np.diagonal(inverse, axis1=1, axis2=2)
             squares[:, part] += (inverse**2 @ penalty[:, part, None])[..., 0]
-            squares[:, part] += 2 * np.vecdot(inverse @ weighted[:, part], self.left[:, part])
+            squares[:, part] += 2 * np.vecdot(inverse @ weighted[:, part], self.shared[:, part])
         return diagonal, squares
 
     def by_term(self) -> FloatArray:
         """Genes x terms x functions x functions: the blocks on the diagonal."""
-        n_genes, _, size = self.left.shape
-        blocks = self.left.reshape(n_genes, -1, size, size) @ self.right.reshape(n_genes, -1, size, size).mT
+        n_genes, _, size = self.shared.shape
+        shared = self.shared.reshape(n_genes, -1, size, size)
+        blocks = shared @ shared.mT
         for part, inverse in self.inverses:
             by_type = inverse.reshape(n_genes, *2 * (inverse.shape[1] // size, size))
             blocks[:, part.start // size : part.stop // size] += np.einsum("gkakb->gkab", by_type)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from svgenes._space.splines import patches
+from svgenes._stats.design import Design
 from svgenes._types import FloatArray
 
 
@@ -15,7 +16,12 @@ class Surfaces:
     """
 
     def __init__(
-        self, weights: FloatArray, points: FloatArray, basis_at: Callable[[FloatArray], FloatArray], n_patches: int
+        self,
+        weights: FloatArray,
+        points: FloatArray,
+        basis_at: Callable[[FloatArray], FloatArray],
+        n_patches: int,
+        n_products: int | None = None,
     ) -> None:
         self.patch, centres = patches(points, n_patches)
         self.basis = np.c_[np.ones(len(centres)), basis_at(centres)]
@@ -28,8 +34,11 @@ class Surfaces:
         #: Patches x slots, and patches x types x slots; a slot that is not filled has no weight.
         self._spots = np.argsort(self.patch, kind="stable")[positions]
         self._weights = np.ascontiguousarray((weights[self._spots] * filled[..., None]).mT)
-        self._weight_products, self._type_pair = _pairs(self._weights)
-        self._basis_products, self._function_pair = _pairs(self.basis)
+        first, second = np.triu_indices(self.n_types)
+        self._weight_products = self._weights.take(first, axis=1) * self._weights.take(second, axis=1)
+        self._type_pair = np.empty((self.n_types, self.n_types), np.intp)
+        self._type_pair[first, second] = self._type_pair[second, first] = np.arange(len(first))
+        self.design = Design(self.basis, n_products)
 
         share = self._weights.sum(axis=2) / weights.sum(axis=0)
         centred = self.basis[:, 1:] - (share.T @ self.basis[:, 1:])[:, None]
@@ -51,14 +60,8 @@ class Surfaces:
     def gram(self, values: FloatArray) -> FloatArray:
         """Genes x types x functions x types x functions: the columns' cross-products, weighted by ``values``."""
         by_patch = (self._weight_products @ values.T[self._spots]).reshape(len(self.basis), -1)
-        packed = (by_patch.T @ self._basis_products).reshape(-1, len(values), self._basis_products.shape[1])
-        place = self._type_pair[:, None, :, None] * packed.shape[2] + self._function_pair[:, None, :]
-        return packed.transpose(1, 0, 2).reshape(len(values), -1).take(place, axis=1)
-
-
-def _pairs(array: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The products of each unordered pair along the second axis, and the position of each pair among them."""
-    first, second = np.triu_indices(array.shape[1])
-    position = np.empty((array.shape[1],) * 2, np.intp)
-    position[first, second] = position[second, first] = np.arange(len(first))
-    return array.take(first, axis=1) * array.take(second, axis=1), position
+        by_pair = self.design.gram(by_patch.T).reshape(-1, len(values), self.n_functions, self.n_functions)
+        gram = np.empty((len(values), *2 * (self.n_types, self.n_functions)))
+        for type_, pairs in enumerate(self._type_pair):
+            gram[:, type_] = by_pair[pairs].transpose(1, 2, 0, 3)
+        return gram

@@ -9,71 +9,20 @@ import numpy as np
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.splines import patches, thin_plate_basis
 from svgenes._stats.blocks import dense_genes
-from svgenes._stats.design import Design, orthonormal_basis, solve
+from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.multiple import cauchy
-from svgenes._stats.search import RatioGrid, value_at
 from svgenes._types import Block, Columns, FloatArray
 from svgenes.methods import Info, Section, register
-from svgenes.methods.cell_type._random_surfaces import (
-    MAX_SPOTS,
-    Mixture,
-    Model,
-    RandomSurfaces,
-    kernel_factors,
-    log_matched_tail,
-)
-
-
-@dataclass(frozen=True, eq=False)
-class _Noise:
-    """One type's published null: an intercept, its weight x, and noise proportional to ``1 + ratio * x**2``."""
-
-    weight: FloatArray
-    design: Design
-    grid: RatioGrid
-    #: Two x kernels x ratios: the logarithms of tr(PK) and of tr(PKPK).
-    log_traces: FloatArray
-
-    @classmethod
-    def of(cls, weight: FloatArray, factors: list[FloatArray]) -> "_Noise":
-        typical = float(np.mean(weight**2))
-        # Within one label the noise is even, and no ratio changes the test.
-        grid = RatioGrid.spanning(0.1 / typical, 100 / typical, 14 if np.ptp(weight) else 5, typical)
-        design = orthonormal_basis(np.c_[np.ones(len(weight)), weight])
-        traces = np.empty((2, len(factors), len(grid.ratios)))
-        for step, ratio in enumerate(grid.ratios):
-            stop_if_interrupted()
-            root = (1 + ratio * weight**2)[:, None] ** -0.5
-            fixed = orthonormal_basis(design * root)
-            for number, factor in enumerate(factors):
-                whitened = factor * (root * weight[:, None])
-                explained = fixed.T @ whitened
-                gram = whitened.T @ whitened - explained.T @ explained
-                traces[:, number, step] = np.trace(gram), np.vdot(gram, gram)
-        return cls(weight, Design(design), grid, np.log(traces))
-
-    def fit(self, residuals: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """By restricted maximum likelihood: the weighted residuals ``Py``, the variance, and the place on the grid."""
-        matrix = self.design.matrix
-        df = len(matrix) - matrix.shape[1]
-        precision = 1 / (1 + np.outer(self.grid.ratios, self.weight**2))
-        gram = self.design.gram(precision)
-        sums = np.stack([residuals @ (precision * column).T for column in matrix.T], axis=-1)
-        squares = residuals**2 @ precision.T - np.vecdot(sums, solve(gram, sums))
-        deviance = df * np.log(squares) - np.log(precision).sum(axis=1) + np.linalg.slogdet(gram)[1]
-        index = self.grid.maximise(-deviance / 2)[1]
-
-        precision = 1 / (1 + np.outer(np.nan_to_num(self.grid.ratio_at(index)), self.weight**2))
-        means = solve(self.design.gram(precision), (precision * residuals) @ matrix) @ matrix.T
-        weighted = precision * (residuals - means)
-        return weighted, np.vecdot(weighted, residuals) / df, index
+from svgenes.methods.cell_type._random_surfaces import Mixture, Model, RandomSurfaces, log_matched_tail
+from svgenes.methods.cell_type._type_kernels import MOST_PATCHES, Kernels, kernel_factors
+from svgenes.methods.cell_type._uneven_noise import UnevenNoise
 
 
 @dataclass(frozen=True, eq=False)
 class _State:
     model: Model
     #: By mixture, then by tested type.
-    noise: list[list[_Noise]]
+    noise: list[list[UnevenNoise]]
 
 
 @register
@@ -108,7 +57,6 @@ class Celina(RandomSurfaces):
         effect="Standard deviation of log-normalised expression's pattern within a cell type",
         needs_counts=True,
         rotation_invariant=False,
-        max_spots=MAX_SPOTS,
     )
 
     def prepare(self, section: Section, survey: None) -> _State:
@@ -120,10 +68,12 @@ class Celina(RandomSurfaces):
         points = (coords - coords.mean(axis=0)) / coords.std(axis=0, ddof=1)
         lengths = np.maximum(np.quantile(np.abs(points), [0.2, 0.4, 0.6, 0.8, 1]), 0.05)
         kernels = [partial(kernel, length) for kernel in (_gaussian, _matern) for length in lengths]
-        patch, centres = patches(points, 1500)
-        spline = np.c_[np.ones(len(centres)), thin_plate_basis(centres, points.shape[1] + 2)][patch]
-        model = self.model(section, [*kernel_factors(points, kernels, 400, 2e-3), orthonormal_basis(spline)])
-        noise = [section.map(partial(_Noise.of, factors=each.factors), each.weights) for each in model.mixtures]
+        patch, centres = patches(points, MOST_PATCHES)
+        knot, knots = patches(centres, 1500)
+        spline = np.c_[np.ones(len(knots)), thin_plate_basis(knots, points.shape[1] + 2)][knot]
+        factors = [*kernel_factors(centres, kernels, 400, 2e-3), orthonormal_basis(spline)]
+        model = self.model(section, Kernels(patch, factors))
+        noise = [section.map(partial(UnevenNoise.of, each.unweighted), each.weights) for each in model.mixtures]
         return _State(model, noise)
 
     def test(self, state: _State, block: Block) -> tuple[list[Columns], Columns]:
@@ -140,14 +90,13 @@ class Celina(RandomSurfaces):
 
 
 def _test_types(
-    mixture: Mixture, trends: FloatArray, noise: list[_Noise], residuals: FloatArray, excess: FloatArray
+    mixture: Mixture, trends: FloatArray, noise: list[UnevenNoise], residuals: FloatArray, excess: FloatArray
 ) -> Columns:
     found = []
     for type_, (own, (log_p, deviation)) in enumerate(zip(noise, mixture.shuffling_tests(residuals, trends))):
         stop_if_interrupted()
-        weighted, variance, index = own.fit(residuals)
+        weighted, variance, traces = own.fit(residuals)
         statistic = np.array([np.vecdot(each, each) for each in mixture.projections(type_, weighted)])
-        traces = np.exp(value_at(own.log_traces[:, :, None], index[None, None]))
         published = cauchy(log_matched_tail(statistic / (variance * excess), *traces).T)
         found.append((published, cauchy(log_p), deviation[np.arange(len(log_p)), log_p.argmin(axis=1)]))
     published, log_p, effect = np.transpose(found, (1, 2, 0))

@@ -34,6 +34,8 @@ _OWN, _SHARED = slice(-1), slice(-1, None)
 class _Model(Model):
     #: The basis at the patches of all mixtures.
     shared: Design
+    #: False in a run that is made for the published statistic alone.
+    makes_calls: bool
 
 
 @register
@@ -94,11 +96,17 @@ class SpVC(CellTypeRegression):
         self.require_number("n_fits", above=-1, whole=True)
 
     def basis_of(self, section: Section) -> Callable[[FloatArray], FloatArray]:
-        extent = section.coords.max(axis=0)
-        n_splines = self.n_splines or (6 if len(extent) == 2 else 4)
+        extent, n_splines = section.coords.max(axis=0), self._n_splines(section)
         if n_splines ** len(extent) > 125:
             raise UntestableSectionError("n_splines may be at most 5 in 3D")
         return lambda points: tensor_spline_basis(points / np.where(extent > 0, extent, 1), n_splines)
+
+    def n_products(self, section: Section) -> int:
+        # Along an axis, a spline overlaps only itself and two neighbours on each side.
+        return (3 * self._n_splines(section) - 3) ** section.coords.shape[1]
+
+    def _n_splines(self, section: Section) -> int:
+        return self.n_splines or (6 if section.coords.shape[1] == 2 else 4)
 
     def prepare(self, section: Section, survey: None) -> _Model:
         model = super().prepare(section, survey)
@@ -109,8 +117,8 @@ class SpVC(CellTypeRegression):
         if baseline not in common:
             raise UntestableSectionError(f"baseline={baseline!r} is none of the cell types with min_weight, {common}")
         status = np.where(np.array(section.groups) == baseline, "baseline", model.status)
-        shared = Design(np.vstack([mixture.surfaces.basis for mixture in model.mixtures]))
-        return _Model(model.mixtures, status, shared)
+        shared = Design(np.vstack([mixture.surfaces.basis for mixture in model.mixtures]), self.n_products(section))
+        return _Model(model.mixtures, status, model.weights, shared, section.purpose != "statistic")
 
     def test(self, model: _Model, fits: Sequence[NullFit]) -> list[Columns]:  # type: ignore[override]
         pilot, ridge = _pilot(model, fits)
@@ -119,6 +127,12 @@ class SpVC(CellTypeRegression):
         has_term = np.concatenate([model.status[fit.mixture.types] == OK for fit in fits])
         spread = np.concatenate([fit.mixture.surfaces.spread for fit in fits])[has_term]
         columns = _published_test(terms.directions(variances, _OWN), spread)
+
+        # The other types borrow a column, which their status discards.
+        places = np.split(np.cumsum(has_term) - 1, np.cumsum([len(fit.mixture.types) for fit in fits])[:-1])
+        if not model.makes_calls:
+            columns["log_pval"] = -np.log(10) * columns["score"]
+            return [{name: values[:, own] for name, values in columns.items()} for own in places]
 
         # The penalty leaves a sparse gene's residuals more degrees of freedom, which matters in a small section.
         covariance = np.linalg.inv(model.shared.gram(pilot.mean) + np.diag(ridge))
@@ -134,12 +148,10 @@ class SpVC(CellTypeRegression):
                 np.exp(log_shared),
                 np.exp(log_constant[:, has_term]),
             )
-        # The other types borrow a column, which their status discards.
-        places = np.split(np.cumsum(has_term) - 1, np.cumsum([len(fit.mixture.types) for fit in fits])[:-1])
         return [{name: values[:, own] for name, values in columns.items()} | shared for own in places]
 
-    def finish(self, state: Model, columns: Columns) -> Columns:
-        if not self.two_step:
+    def finish(self, state: _Model, columns: Columns) -> Columns:
+        if not (self.two_step and state.makes_calls):
             return columns
         tests = np.log(np.c_[columns["pval_first_step"], columns["group_pval_constant"]])
         passed = np.transpose([benjamini_hochberg(term) < 0.05 for term in tests.T])

@@ -1,27 +1,21 @@
 """STANCE."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._space.splines import patches
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.tails import log_skewed_tail
-from svgenes._types import Array, Block, Columns, FloatArray
+from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Section, register
 from svgenes.methods.cell_type._bandwidth import sheather_jones, silverman
 from svgenes.methods.cell_type._components import Components
-from svgenes.methods.cell_type._random_surfaces import (
-    MAX_SPOTS,
-    Mixture,
-    Model,
-    RandomSurfaces,
-    kernel_factors,
-    log_matched_tail,
-)
+from svgenes.methods.cell_type._random_surfaces import Mixture, Model, RandomSurfaces, log_matched_tail
+from svgenes.methods.cell_type._type_kernels import MOST_PATCHES, Kernels, kernel_factors
 from svgenes.methods.gaussian_process._naivede import Stabiliser
 
 #: A narrower kernel would need more than about 300 modes.
@@ -37,11 +31,11 @@ class _State:
     model: Model
     stabiliser: Stabiliser
     bandwidth: float
-    #: The first stage's kernel, as the factor that each type weights, and the traces of it and of its square.
-    factor: FloatArray
+    #: The first stage's kernel, as each type's spots, weights and factor; and the traces of it and of its square.
+    parts: list[tuple[IntArray | slice, FloatArray, Kernels]]
     traces: tuple[float, float]
     #: By mixture.
-    components: list[Components]
+    components: list[Components | None]
 
 
 @register
@@ -81,7 +75,6 @@ class Stance(RandomSurfaces):
         effect="Standard deviation of stabilised expression's pattern within a cell type",
         needs_counts=True,
         rotation_invariant=False,
-        max_spots=MAX_SPOTS,
     )
 
     def __post_init__(self) -> None:
@@ -99,22 +92,30 @@ class Stance(RandomSurfaces):
 
     def prepare(self, section: Section, survey: tuple[Stabiliser, float]) -> _State:
         stabiliser, bandwidth = survey
-        points = section.coords / section.coords.max()
+        state = section.once(f"geometry {bandwidth}", lambda: self._geometry(section, stabiliser, bandwidth))
+        return replace(state, model=replace(state.model, section=section), stabiliser=stabiliser)
+
+    def _geometry(self, section: Section, stabiliser: Stabiliser, bandwidth: float) -> _State:
+        assert section.proportions is not None
+        patch, centres = patches(section.coords / section.coords.max(), MOST_PATCHES)
         n_landmarks = int(np.clip(4.5 / bandwidth, 400, 900))
-        kernels = [lambda distance: np.exp(-np.minimum(distance**2 / bandwidth, 75))]
-        [factor] = kernel_factors(points, kernels, n_landmarks, 5e-3)
-        model = self.model(section, [factor])
+        gaussian = [lambda distance: np.exp(-np.minimum(distance**2 / bandwidth, 75))]
+        kernel = Kernels(patch, kernel_factors(centres, gaussian, n_landmarks, 5e-3))
+        model = self.model(section, kernel)
+        parts: list[tuple[IntArray | slice, FloatArray, Kernels]] = []
+        for weight in section.proportions.T:
+            spots = np.flatnonzero(weight)
+            parts.append((slice(None) if weight.all() else spots, weight[spots], kernel.at(spots)))
         components = [_components(mixture) for mixture in model.mixtures]
-        return _State(model, stabiliser, bandwidth, factor, _overall_traces(factor, section), components)
+        return _State(model, stabiliser, bandwidth, parts, _overall_traces(kernel, section.proportions), components)
 
     def test(self, state: _State, block: Block) -> tuple[list[Columns], Columns]:
-        values, weights = state.stabiliser.residuals(dense_genes(block)), state.model.section.proportions
-        assert weights is not None
+        values = state.stabiliser.residuals(dense_genes(block))
         statistic = np.zeros(len(values))
-        for weight in weights.T:
-            spots = slice(None) if weight.all() else np.flatnonzero(weight)
-            statistic += np.square((values[:, spots] * weight[spots]) @ state.factor[spots]).sum(axis=1)
-        overall = log_matched_tail(statistic / np.mean(values**2, axis=1), *state.traces)
+        for spots, weight, kernel in state.parts:
+            [projection] = kernel.projections(values[:, spots], weight)
+            statistic += np.vecdot(projection, projection)
+        overall = log_matched_tail(statistic / np.vecdot(values, values) * values.shape[1], *state.traces)
         tests = [
             _test_types(*each, values) for each in zip(state.model.mixtures, state.model.depth_trends, state.components)
         ]
@@ -130,33 +131,36 @@ def _bandwidths(rule: Callable[[FloatArray], FloatArray], stabiliser: Stabiliser
     return rule(values) if len(values) else np.empty(0)
 
 
-def _overall_traces(factor: FloatArray, section: Section) -> tuple[float, float]:
-    """Of the centred sum of all types' kernels, and of its square; the latter from evenly spaced rows."""
-    weights, n = section.proportions, section.n_spots
-    assert weights is not None
-    rows = np.vecdot(weights @ (weights.T @ factor), factor)
-    sample = slice(None, None, max(min(n * n // 2**22, n // 32), 1))
-    entries = (factor[sample] @ factor.T) * (weights[sample] @ weights.T)
-    entries -= (rows[sample, None] + rows - rows.mean()) / n
-    trace = np.vecdot(factor, factor) @ np.vecdot(weights, weights) - rows.mean()
-    return float(trace), float(np.vdot(entries, entries) * n / len(entries))
+def _overall_traces(kernel: Kernels, weights: FloatArray) -> tuple[float, float]:
+    """Of the centred sum of all types' kernels, and of its square; the latter from evenly spaced rows and columns."""
+    [factor], patch, n = kernel.factors, kernel.patch, len(weights)
+    rows = np.vecdot(weights, (factor @ (kernel.sums(weights.T, np.ones(n)) @ factor).T)[patch])
+    down = slice(None, None, max(min(n * n // 2**22, n // 256), 1))
+    across = slice(n // 2**15, None, max(n // 2**14, 1))
+    entries = (factor[patch[down]] @ factor.T)[:, patch[across]] * (weights[down] @ weights[across].T)
+    entries -= (rows[down, None] + rows[across] - rows.mean()) / n
+    trace = np.vecdot(factor, factor)[patch] @ np.vecdot(weights, weights) - rows.mean()
+    return float(trace), float(np.vdot(entries, entries) * n * n / entries.size)
 
 
-def _components(mixture: Mixture) -> Components:
-    """Each type's leading modes; a type that is alone in its spots keeps all."""
-    [factor], n_types = mixture.factors, len(mixture.types)
-    n_modes = factor.shape[1] if n_types == 1 else max(_MIXED_MODES // n_types, 8)
-    parts = [
-        factor @ own.turn[:, -n_modes:] * weight[:, None] for [own], weight in zip(mixture.kernels, mixture.weights)
-    ]
-    columns = np.hstack(parts)
-    columns -= mixture.constants @ (mixture.constants.T @ columns)
-    return Components(columns.T @ columns, np.repeat(np.arange(n_types), [p.shape[1] for p in parts]), mixture.df)
+def _components(mixture: Mixture) -> Components | None:
+    """Each type's leading modes; None for a type that is alone in its spots."""
+    if (n_types := len(mixture.types)) == 1:
+        return None
+    kernel, n_modes = mixture.unweighted, max(_MIXED_MODES // n_types, 8)
+    modes = [kernel.factors[0] @ own.turn[:, -n_modes:] for [own] in mixture.kernels]
+    rows, explained = [], []
+    for own, weight in zip(modes, mixture.weights):
+        together = kernel.sums(mixture.weights, weight)
+        rows.append([(own.T * both) @ other for both, other in zip(together, modes)])
+        explained.append(kernel.sums(mixture.constants.T, weight) @ own)
+    gram = np.block(rows) - np.hstack(explained).T @ np.hstack(explained)
+    return Components(gram, np.repeat(np.arange(n_types), [own.shape[1] for own in modes]), mixture.df)
 
 
-def _test_types(mixture: Mixture, trends: FloatArray, components: Components, values: FloatArray) -> Columns:
+def _test_types(mixture: Mixture, trends: FloatArray, components: Components | None, values: FloatArray) -> Columns:
     residuals = mixture.residuals(values)
-    totals, sizes = np.vecdot(residuals, residuals), np.bincount(components.owner)
+    totals = np.vecdot(residuals, residuals)
     alone, leading = [], []
     for type_, ([kernel], (log_p, effect)) in enumerate(
         zip(mixture.kernels, mixture.shuffling_tests(residuals, trends))
@@ -164,14 +168,14 @@ def _test_types(mixture: Mixture, trends: FloatArray, components: Components, va
         [projection], spectrum = mixture.projections(type_, residuals), kernel.test.eigenvalues
         statistic = np.vecdot(projection, projection) * mixture.df / totals
         alone.append((log_matched_tail(statistic, spectrum.sum(), spectrum @ spectrum), log_p[:, 0], effect[:, 0]))
-        leading.append(projection @ kernel.turn[:, -sizes[type_] :])
+        if components is not None:
+            leading.append(projection @ kernel.turn[:, -(components.owner == type_).sum() :])
     published, log_p, effect = np.transpose(alone, (1, 2, 0))
-    for gene in np.flatnonzero((log_p.min(axis=1) < np.log(_SCREEN)) & (len(sizes) > 1)):
-        stop_if_interrupted()
-        projection = np.concatenate([part[gene] for part in leading])
-        statistic, trace, squares, cubes = components.tests(projection, totals[gene])
-        published[gene] = log_matched_tail(statistic, trace, squares)
+    if components is not None:
+        genes = log_p.min(axis=1) < np.log(_SCREEN)
+        statistic, trace, squares, cubes = components.tests(np.hstack(leading)[genes], totals[genes])
+        published[genes] = log_matched_tail(statistic, trace, squares)
         # Testing a type alone guards against sparse and uneven noise; this guards against the other types' patterns.
         beside_others = log_skewed_tail((statistic - trace) / np.sqrt(2 * squares), 8 * cubes / (2 * squares) ** 1.5)
-        log_p[gene] = np.maximum(log_p[gene], beside_others)
+        log_p[genes] = np.maximum(log_p[genes], beside_others)
     return {"score": -published / np.log(10), "log_pval": log_p, "effect": effect, "pval_published": np.exp(published)}

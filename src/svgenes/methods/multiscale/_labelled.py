@@ -18,7 +18,8 @@ from svgenes.methods.cell_type._census import Census, Pools, cells_by_type
 from svgenes.methods.cell_type._ownership import NOT_OWN, can_unmix
 from svgenes.methods.cell_type._spillover import Sources, Spillover
 from svgenes.methods.multiscale._echoes import without_spilled_echoes
-from svgenes.methods.multiscale._geometry import Grids, PreparedTest
+from svgenes.methods.multiscale._forms import Grids
+from svgenes.methods.multiscale._geometry import PreparedTest
 from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._noise import Depth, gene_status
 from svgenes.methods.multiscale._own_counts import OwnCounts, dense_block, pools_for
@@ -67,7 +68,7 @@ class Labelled:
             report("svgenes: these values are not counts, so the molecules of neighbouring cells are not allowed for.")
         singly = not cleans or finest_scale is not None
         pools = Pools.of(cells, np.bincount(types)) if singly else pools_for(section, cells)
-        pooled, expected = _pooled(section, depth, pools)
+        pooled, expected = as_spots(section, depth, pools)
         if cleans:
             cleaning = _cleaning(section, genes, types, cells, pools, pooled.coords)
             if section.depth_source == "reference":
@@ -111,7 +112,7 @@ class Labelled:
             if len(genes := np.flatnonzero(by_type["status"][:, type_] == OK)):
                 test(type_, genes, dense_block(cleaned[spans[type_]][:, genes]))
         rates = levels.observed[:, :n_types] * (by_type["status"] == OK)
-        sharing = self.cleaning.sharing.columns(cleaned, rates, by_type["log_pval"])
+        sharing = self.cleaning.sharing.columns(cleaned, rates, by_type["log_pval"], np.ones(n_genes, bool))
         by_type = without_spilled_echoes(by_type, variance, levels.shares_by_source[:, :n_types, :n_types])
         return by_type | {"foreign_share": levels.foreign_share[:, :n_types]}, self._explained(block) | sharing
 
@@ -150,7 +151,7 @@ def _spillover_table(shares: FloatArray, groups: tuple[str, ...], receivers: lis
     return table.groupby(["group", "source"], sort=False, as_index=False).sum()
 
 
-def _pooled(section: Section, depth: Depth, pools: Pools) -> tuple[Section, Depth]:
+def as_spots(section: Section, depth: Depth, pools: Pools) -> tuple[Section, Depth]:
     """The pools as spots."""
     sums = (
         np.bincount(pools.of_cell, values) for values in (section.depth, section.n_detected, depth.size, depth.totals)

@@ -13,7 +13,7 @@ from scipy import sparse
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._types import Block, Columns, FloatArray, IntArray
 from svgenes.methods import Section
-from svgenes.methods.multiscale._noise import Depth, Noise, gene_status, unshrunk, weights_and_variances
+from svgenes.methods.multiscale._noise import Depth, Noise, unshrunk, weights_and_variances
 from svgenes.methods.multiscale._null import NullMoments, Statistics
 from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
 from svgenes.methods.multiscale._pyramid_traces import LevelMoments, SpotWeights, level_traces
@@ -78,7 +78,7 @@ class Mixtures:
         return cls(noise, spread, list(map(pyramid.reduction, numbers[1:])), contrasts, classes, lengths)
 
     def columns(self, block: Block, values: FloatArray) -> Columns:
-        """Genes x tested types, for spots x genes of ``values`` that are as noisy as the block."""
+        """Genes x tested types, for spots x genes of ``values`` that are as noisy as the block; and ``is_flat``."""
         shape = block.shape[1], self.contrasts[0].shape[1]
         statistics, powers = Statistics.blank(*shape, len(self.lengths)), np.zeros((*shape, len(POWERS)))
         is_flat = np.zeros(block.shape[1], bool)
@@ -104,10 +104,9 @@ class Mixtures:
                     (genes, index),
                     null.standardise(forms[index].T, sums, least, sums[:, 0] / own.whole_response[index]),
                 )
-        status = np.broadcast_to(gene_status(block, is_flat)[:, None], shape)
         return {
             **summarise(statistics, powers, self.lengths),
-            "status": status,
+            "is_flat": is_flat,
             "finest_scale": np.full(shape, self.lengths[0]),
             **evidence_by_level(statistics.z),
         }
@@ -174,7 +173,8 @@ def _class(
         levels = [traces(index, number) for number in range(len(pyramid.levels))]
         node_weights.append([level.node_weights for level in levels])
         diagonals[index] = [level.diagonal for level in levels]
-        own[:] = np.sqrt(sum(np.abs(level.diagonal) / max(level.trace, 1e-9) for level in levels) * len(own))
+        shares_of_trace = (np.abs(row) / max(level.trace, 1e-9) for row, level in zip(diagonals[index], levels))
+        own[:] = np.sqrt(sum(shares_of_trace) * len(own))
         nulls.append(NullMoments.of(levels, own**2 * variance, leverage, own**3 @ variance))
     by_level = [np.column_stack(parts) for parts in zip(*node_weights)]
     whole_response = (reach * shares.T) ** 2 @ variance**2

@@ -22,7 +22,8 @@ from svgenes.methods.cell_type._unmixing import Unmixing
 
 #: Up to this many cells x genes, every cell is tested by itself.
 _MOST_ENTRIES = 4e7
-_LEAST_POOLS = 2500
+#: A type keeps this many pools, or all its cells.
+LEAST_POOLS = 2500
 _MOST_NEIGHBORS = 16
 _CHUNK_CELLS = 125_000
 #: The least size factor, as a share of the total count.
@@ -33,7 +34,7 @@ def pools_for(section: Section, cells: list[IntArray]) -> Pools:
     """Pool a large section's cells by four, or until about half the values are non-zero: cost follows those."""
     n_entries, n_cells = section.n_spots * section.n_genes, np.array([len(own) for own in cells])
     size = min(np.ceil(n_entries / _MOST_ENTRIES), max(4, n_entries / 2 / max(section.n_detected.sum(), 1)))
-    return Pools.of(cells, np.maximum(n_cells // size, np.minimum(n_cells, _LEAST_POOLS)).astype(int))
+    return Pools.of(cells, np.maximum(n_cells // size, np.minimum(n_cells, LEAST_POOLS)).astype(int))
 
 
 @dataclass(frozen=True, eq=False)

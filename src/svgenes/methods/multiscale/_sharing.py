@@ -40,14 +40,15 @@ class Sharing:
         members = sparse.csr_array((np.ones(len(patch), np.float32), (patch, np.arange(len(patch)))))
         return cls(exposure.astype(np.float32), patch, members)
 
-    def columns(self, counts: FloatArray, rates: FloatArray, log_p: FloatArray) -> Columns:
-        """From spots x genes of counts, and genes x types of rates (0 to leave a type out) and p-values."""
+    def columns(self, counts: FloatArray, rates: FloatArray, log_p: FloatArray, given: BoolArray) -> Columns:
+        """From spots x ``given`` genes of counts, and genes x types of rates (0 to leave a type out) and p-values."""
         log_p = np.nan_to_num(log_p, nan=np.inf)
         has_pattern, has_others = log_p.min(axis=1) < _LOG_CLEAR, np.isfinite(log_p).sum(axis=1) > 1
         strength, log_agree, log_differ = np.full((3, len(rates)), np.nan)
         if len(genes := np.flatnonzero(has_pattern & has_others)):
             is_best = log_p[genes].argmin(axis=1) == np.arange(rates.shape[1])[:, None]
-            folds = self._folds(counts[:, genes].astype(np.float32), rates[genes].T.astype(np.float32), is_best)
+            own = counts.take(np.cumsum(given)[genes] - 1, axis=1).astype(np.float32)
+            folds = self._folds(own, rates[genes].T.astype(np.float32), is_best)
             strength[genes], log_agree[genes], log_differ[genes] = _compare(*folds)
         differs = log_differ < np.log(0.05)
         is_shared = (log_agree < _LOG_CLEAR) & ((strength >= _SHARED_STRENGTH) | ~differs & (strength >= 0.25))
