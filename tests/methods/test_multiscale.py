@@ -130,6 +130,31 @@ def test_covariates_that_explain_a_pattern_remove_it(coords, rng):
     assert_calibrated(run(adata, covariates="inside", size_factors=None)["pval"].dropna(), least=0.4)
 
 
+def neighbor_likeness(adata):
+    return svg.tl.detect(adata, copy=True).uns["svg"]["multiscale"]["sections"]["neighbor_likeness"].item()
+
+
+@pytest.mark.parametrize(("layout", "share"), [("hexagonal", 0.1), ("square", 0.3), ("scattered", 0.2)])
+def test_bursts_that_spill_into_neighbours_are_no_pattern(layout, share):
+    adata = svg.datasets.simulate(2500, 500, layout=layout, mean_count=3, spatial_fraction=0.2, spillover=share, rng=1)
+    table, is_spatial = run(adata), adata.var["is_spatial"]
+    assert (table["pval"][~is_spatial] < 0.05).mean() < 0.07
+    assert (table["significant"] & ~is_spatial).sum() < 0.08 * table["significant"].sum()
+    assert table["significant"][is_spatial].mean() > 0.9
+    # A burst's variance is shared out in the squares of these weights, and the rest becomes covariance.
+    kept = (1 - share) ** 2 + share**2 * 0.26
+    assert neighbor_likeness(adata) == pytest.approx(1 / kept - 1, rel=0.3)
+
+
+@pytest.mark.parametrize("n_spatial", [60, 300])
+def test_fine_patterns_are_not_taken_for_spillover(n_spatial, coords, rng):
+    level = np.zeros((len(coords), 300))
+    level[:, :n_spatial] = 0.5 * np.column_stack([field(coords, 0.03, rng) for _ in range(n_spatial)])
+    adata = section(rng.poisson(3 * np.exp(level) * rng.gamma(4, 0.25, level.shape)), coords)
+    assert run(adata)["significant"][:n_spatial].all()
+    assert neighbor_likeness(adata) == 0
+
+
 def test_domain_pvalues_are_near_the_binomial_for_sparse_genes(rng):
     n_cells, n_counts = 2000, 12
     domain = np.where(np.arange(n_cells) < 40, "small", "rest")

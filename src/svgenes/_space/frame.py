@@ -23,12 +23,14 @@ def principal_frame(coords: FloatArray) -> FloatArray:
     return from_zero(turned.T)
 
 
-def typical_spacing(coords: FloatArray, order: IntArray | None = None) -> float:
-    """The median distance to the fourth nearest distinct position, in a few runs of the spots' spatial order."""
-    n_patches, size = 8, 256
+def typical_spacing(
+    coords: FloatArray, order: IntArray | None = None, *, neighbor: int = 4, patch_size: int = 256
+) -> float:
+    """The median distance to the fourth, or another, nearest position, in a few runs of the spots' spatial order."""
+    n_patches, size = 8, patch_size
     if len(coords) > n_patches * size:
         order = spatial_order(coords) if order is None else order
         centres = (2 * np.arange(n_patches) + 1) * len(coords) // (2 * n_patches)
         patches = coords[order[(centres[:, None] + np.arange(size) - size // 2).ravel()]]
-        return spot_spacing(patches, 4) or spot_spacing(coords, 4)
-    return spot_spacing(coords, 4)
+        return spot_spacing(patches, neighbor) or spot_spacing(coords, neighbor)
+    return spot_spacing(coords, neighbor)

@@ -60,6 +60,8 @@ class DispersionClass:
     metric: NodeMetric
     null: NullMoments
     uneven: UnevenNoise | None
+    #: The sum of r**2 that counting alone gives a gene of mean 1.
+    counting_noise: float
 
     @classmethod
     def of(cls, section: Section, grids: Grids, depth: Depth, noise_class: int) -> "DispersionClass":
@@ -80,7 +82,7 @@ class DispersionClass:
         columns[-1] = near / np.maximum(spots.variance, variance.mean() / 20) / (near @ spots.variance)
         model = ResidualModel.of(weights, basis, columns, pyramid.order)
         uneven = UnevenNoise.of(null, noise_basis, variance * np.vecdot(basis, basis)) if noise_basis.size else None
-        return cls(model, grids.flat.metric(levels), null, uneven)
+        return cls(model, grids.flat.metric(levels), null, uneven, float(weights @ variance))
 
     def statistics(self, pyramid: FlatPyramid, residuals: Residuals) -> Statistics:
         """Standardise the forms of some genes."""

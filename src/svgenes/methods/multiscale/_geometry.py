@@ -1,12 +1,15 @@
 """The test for one set of spots: what all genes share, and a block's way through it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from svgenes._space.frame import typical_spacing
 from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Section, UntestableSectionError
+from svgenes.methods.multiscale._bursts import SharedBursts
 from svgenes.methods.multiscale._controls import ControlPatterns
 from svgenes.methods.multiscale._forms import DispersionClass, Grids
 from svgenes.methods.multiscale._noise import Depth, Noise, gene_status
@@ -14,6 +17,20 @@ from svgenes.methods.multiscale._null import Statistics
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid
 from svgenes.methods.multiscale._residuals import POWERS
 from svgenes.methods.multiscale._summary import evidence_by_level, summarise, variance_at_no_distance
+
+
+@dataclass(frozen=True, eq=False)
+class _Measured:
+    """A block of genes, before their levels are joined."""
+
+    statistics: Statistics
+    #: Genes x ``POWERS``: the sums of powers of the residuals.
+    powers: FloatArray
+    squared_mean: FloatArray
+    #: The share of the residual variance that is not counting noise.
+    excess: FloatArray
+    #: Whether there are no residuals.
+    is_flat: BoolArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +45,7 @@ class PreparedTest:
     n_shown: int
     is_counts: bool
     controls: ControlPatterns | None = None
+    bursts: SharedBursts | None = None
 
     @classmethod
     def of(cls, section: Section, grids: Grids, depth: Depth) -> "PreparedTest":
@@ -42,18 +60,26 @@ class PreparedTest:
         test = cls(grids.flat, noise, classes, lengths, n_shown, section.is_counts)
         if depth.controls is None or not depth.controls.nnz:
             return test
-        with np.errstate(all="ignore"):
-            found = test._statistics(depth.controls[:, np.diff(depth.controls.indptr) > 0])[0]
+        found = test._measure(depth.controls[:, np.diff(depth.controls.indptr) > 0]).statistics
         return replace(test, controls=ControlPatterns.of(found.z, found.skewness, found.error, depth.controls.shape[1]))
+
+    def allowing_for_spillover(self, section: Section, genes: Sequence[Block]) -> "PreparedTest":
+        """With the null that these genes' counts ask for."""
+        parts = section.map(self._measure, genes)
+        found = Statistics(*map(np.concatenate, zip(*(vars(part.statistics).values() for part in parts))))
+        distance = typical_spacing(*section.turned, neighbor=2, patch_size=64)
+        excess = np.concatenate([part.excess for part in parts])
+        return replace(self, bursts=SharedBursts.of(found, excess, distance / self.lengths))
 
     def columns(self, block: Block, *, by_level: bool = False) -> Columns:
         """Test a block of genes. ``by_level`` adds each level's estimate of the pattern's variance, and its error."""
-        statistics, powers, squared_mean, is_flat = self._statistics(block)
+        found = self._measure(block)
+        statistics = found.statistics if self.bursts is None else self.bursts.taken_from(found.statistics, found.excess)
         variance, error = variance_at_no_distance(statistics)
-        unit = squared_mean if self.is_counts else 1
+        unit = found.squared_mean if self.is_counts else 1
         columns = {
-            **summarise(statistics, powers, self.lengths, self.controls),
-            "status": gene_status(block, is_flat),
+            **summarise(statistics, found.powers, self.lengths, self.controls),
+            "status": gene_status(block, found.is_flat),
             "spatial_variance": variance / unit,
             "spatial_variance_se": error / unit,
             **evidence_by_level(statistics.z[:, : self.n_shown]),
@@ -64,11 +90,11 @@ class PreparedTest:
             columns[f"variance_level{number}_se"] = step * np.sqrt(1 + statistics.skewness[:, number] * z.clip(0))
         return columns
 
-    def _statistics(self, block: Block) -> tuple[Statistics, FloatArray, FloatArray, BoolArray]:
-        """Also each gene's sums of powers of the residuals, its squared mean, and whether it has no residuals."""
+    @np.errstate(all="ignore")
+    def _measure(self, block: Block) -> _Measured:
         n_genes = block.shape[1]
         statistics, powers = Statistics.blank(n_genes, len(self.lengths)), np.zeros((n_genes, len(POWERS)))
-        squared_mean, is_flat = np.zeros(n_genes), np.zeros(n_genes, bool)
+        squared_mean, excess, is_flat = np.zeros(n_genes), np.zeros(n_genes), np.zeros(n_genes, bool)
         for number, genes in self.noise.classes(block):
             forms = self.classes[number]
             residuals = forms.model.residuals(block, genes)
@@ -76,4 +102,5 @@ class PreparedTest:
             powers[genes], is_flat[genes] = residuals.powers, residuals.is_flat
             # The square of an estimate is too large by its variance.
             squared_mean[genes] = residuals.mean**2 - residuals.powers[:, 0] / forms.null.total**2
-        return statistics, powers, squared_mean, is_flat
+            excess[genes] = np.clip(1 - residuals.mean * forms.counting_noise / residuals.powers[:, 0], 0, 1)
+        return _Measured(statistics, powers, squared_mean, excess, is_flat)

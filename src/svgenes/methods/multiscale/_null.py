@@ -8,6 +8,9 @@ import numpy as np
 from svgenes._types import BoolArray, FloatArray
 from svgenes.methods.multiscale._pyramid_traces import LevelMoments
 
+#: Between the null statistics of two levels that follow each other; empirical.
+ADJACENT_CORRELATION = 0.7
+
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
@@ -20,6 +23,8 @@ class Statistics:
     #: gene's whole residual variance.
     error: FloatArray
     share_error: FloatArray
+    #: What the spots' products with themselves would add to z, had they been left in.
+    diagonal: FloatArray
 
     @classmethod
     def blank(cls, *shape: int) -> "Statistics":
@@ -40,6 +45,7 @@ class NullMoments:
     triangles: FloatArray
     cubes: FloatArray
     response: FloatArray
+    trace: FloatArray
     #: Levels x W x W; see ``LevelMoments.noise_pairs``.
     noise_pairs: FloatArray
     #: The sums of v, v (1 - h) and v**2, and of what third powers are in proportion to.
@@ -53,7 +59,7 @@ class NullMoments:
         cls, levels: Sequence[LevelMoments], variance: FloatArray, leverage: FloatArray, third_total: float
     ) -> "NullMoments":
         total, squares = variance.sum(), float(variance @ variance)
-        names = ("null_mean_factor", "pairs", "triangles", "cubes", "response", "noise_pairs")
+        names = ("null_mean_factor", "pairs", "triangles", "cubes", "response", "trace", "noise_pairs")
         stacked = {name: np.array([getattr(level, name) for level in levels]) for name in names}
         kept = _useful(levels, total**2 / squares)
         free_total = total - variance @ leverage
@@ -70,7 +76,8 @@ class NullMoments:
         deviation = np.sqrt(np.where(self.kept & (variance > 0), np.maximum(variance, least_variance), np.nan))
         error = deviation / self.response
         z = (forms - self.null_mean_factor * m2 / self.free_total) / deviation
-        return Statistics(z, third / (variance * np.sqrt(variance)), error, error / whole_variance[:, None])
+        skewness, diagonal = third / (variance * np.sqrt(variance)), self.trace / self.total * m2 / deviation
+        return Statistics(z, skewness, error, error / whole_variance[:, None], diagonal)
 
 
 def _useful(levels: Sequence[LevelMoments], n_effective: float) -> BoolArray:

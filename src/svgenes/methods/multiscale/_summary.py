@@ -5,12 +5,11 @@ import numpy as np
 from svgenes._stats.multiple import cauchy
 from svgenes._types import Columns, FloatArray
 from svgenes.methods.multiscale._controls import ControlPatterns, log_tail
-from svgenes.methods.multiscale._null import Statistics
+from svgenes.methods.multiscale._null import ADJACENT_CORRELATION, Statistics
 
 # Both are empirical: a level's far tail is heavier than three moments say, and adjacent levels are correlated.
 _SKEWNESS_FACTOR = 1.1
 _JOIN_EXPONENT = 1.15
-_ADJACENT_CORRELATION = 0.7
 
 _HALF_CREDIT_Z = 8
 _HALF_CREDIT_P = 0.01
@@ -60,4 +59,4 @@ def variance_at_no_distance(statistics: Statistics) -> tuple[FloatArray, FloatAr
     lean = np.where(np.isnan(z[:, 1]), 0, 1 / (4.0 ** (finest[:, 1] - finest[:, 0]) - 1))
     fine, coarse = (1 + lean) * error[:, 0], lean * np.nan_to_num(error[:, 1])
     estimate = fine * z[:, 0] - coarse * np.nan_to_num(z[:, 1])
-    return estimate, np.sqrt(fine**2 + coarse**2 - 2 * _ADJACENT_CORRELATION * fine * coarse)
+    return estimate, np.sqrt(fine**2 + coarse**2 - 2 * ADJACENT_CORRELATION * fine * coarse)

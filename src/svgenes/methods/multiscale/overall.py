@@ -7,6 +7,7 @@ import numpy as np
 
 from svgenes._types import Array, Block, Columns
 from svgenes.methods import Genes, Info, Method, Section, register
+from svgenes.methods.multiscale._bursts import telling_genes
 from svgenes.methods.multiscale._depth import estimate_depth
 from svgenes.methods.multiscale._forms import Grids
 from svgenes.methods.multiscale._geometry import PreparedTest
@@ -26,6 +27,8 @@ class Multiscale(Method):
     .. math:: T = \sum_{i \ne j} K_{ij} r_i r_j.
 
     Its first three null cumulants give a p-value, and the levels are joined by Cauchy combination.
+
+    Where the genes without a pattern show that molecules are counted in neighbouring spots, the null allows for that.
 
     ``score`` is :math:`-\log_{10} p`. ``effect`` is the share of a gene's residual variance that nearby spots have in
     common, shrunk towards 0 where the evidence is weak or rests on few spots.
@@ -59,14 +62,18 @@ class Multiscale(Method):
         typical = 2**19 * section.n_genes // max(int(section.n_detected.sum()), 1)
         return int(np.clip(min(typical, 2**28 // section.n_spots), 4, 2048))
 
-    def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth]:
-        return Grids.of(section, lay_pyramid(section, self.finest_scale)), estimate_depth(section, genes)
+    def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth, list[Block]]:
+        grids = Grids.of(section, lay_pyramid(section, self.finest_scale))
+        return grids, estimate_depth(section, genes), telling_genes(section, genes)
 
-    def prepare(self, section: Section, survey: tuple[Grids, Depth]) -> PreparedTest:
-        return PreparedTest.of(section, *survey)
+    def prepare(self, section: Section, survey: tuple[Grids, Depth, list[Block]]) -> PreparedTest:
+        grids, depth, telling = survey
+        test = PreparedTest.of(section, grids, depth)
+        return test.allowing_for_spillover(section, telling) if telling else test
 
     def score(self, state: PreparedTest, block: Block) -> Columns:
         return state.columns(block)
 
     def describe(self, state: PreparedTest) -> dict[str, str | float | Array]:
-        return {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
+        lengths = {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
+        return {**lengths, "neighbor_likeness": 0.0 if state.bursts is None else state.bursts.multiple}
