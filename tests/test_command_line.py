@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import sparse
 
 import svgenes as svg
 from svgenes.__main__ import main
+from svgenes.io._read import read_data
 from tissues import planted, run
-from vendor_folders import write_merscope
+from vendor_folders import _write_10x_h5, write_merscope
 
 
 @pytest.fixture(autouse=True)
@@ -111,11 +113,13 @@ def test_a_failed_write_leaves_nothing_half_written(folder, monkeypatch, owner, 
     assert {path.name for path in folder.iterdir()} == expected
 
 
-def test_a_full_disk_under_an_h5ad_is_an_error_and_no_crash(folder):
+@pytest.mark.parametrize("most_loaded", [0, 10**9])
+def test_a_full_disk_under_an_h5ad_is_an_error_and_no_crash(folder, most_loaded):
     pytest.importorskip("resource")
     program = (
-        "import anndata, pathlib, resource; from svgenes.io._containers import write_container\n"
-        "data = anndata.read_h5ad('in.h5ad'); resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))\n"
+        "import pathlib, resource; from svgenes.io._containers import _lazy, read_h5ad, write_container\n"
+        f"_lazy.MOST_LOADED = {most_loaded}; data = read_h5ad(pathlib.Path('in.h5ad'), lazily=True)\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))\n"
         "try: write_container(data, pathlib.Path('out.h5ad'), None)\n"
         "except OSError as error: print(error)"
     )
@@ -161,3 +165,66 @@ def test_more_sections_than_a_figure_has_panels(folder):
     ad.concat(sections, label="section", index_unique="-").write_h5ad("many.h5ad")
     assert main(["detect", "many.h5ad"]) == 0
     assert (folder / "many_multiscale.png").read_bytes().startswith(b"\x89PNG")
+
+
+def saved_as(form, tissue, folder):
+    """The tissue in a file or folder of its own."""
+    (folder := folder / "data").mkdir()
+    if form == "visium":
+        _write_10x_h5(folder / "raw_feature_bc_matrix.h5", tissue.X, tissue.obs_names, tissue.var_names, ["Gene"] * 40)
+        x, y = tissue.obsm["spatial"].T
+        columns = {"in_tissue": 1 * (np.arange(len(x)) % 9 > 0), "pxl_col_in_fullres": x, "pxl_row_in_fullres": y}
+        pd.DataFrame(columns, tissue.obs_names.rename("barcode"))[3:].to_csv(folder / "tissue_positions.csv")
+        return folder
+    if form == "spatialdata":
+        from spatialdata import SpatialData
+        from spatialdata.models import ShapesModel, TableModel
+
+        shapes = ShapesModel.parse(tissue.obsm.pop("spatial"), geometry=0, radius=1)
+        tissue.obs["element"], tissue.obs["instance"] = pd.Categorical(["spots"] * len(shapes)), shapes.index
+        table = TableModel.parse(tissue, region="spots", region_key="element", instance_key="instance")
+        SpatialData(shapes={"spots": shapes}, tables={"table": table}).write(folder / "in.zarr")
+        return folder / "in.zarr"
+    tissue.raw, tissue.layers["dense"] = tissue.copy(), tissue.X.toarray()
+    tissue.X = tissue.X.tocsc() if form == "zarr" else tissue.X
+    getattr(tissue, f"write_{form}")(folder / f"in.{form}")
+    return folder / f"in.{form}"
+
+
+@pytest.mark.filterwarnings("ignore")  # spatialdata and Zarr warn of their own deprecations.
+@pytest.mark.parametrize(
+    ("form", "output"), [("h5ad", "h5ad"), ("zarr", "h5ad"), ("visium", "zarr"), ("spatialdata", "zarr")]
+)
+def test_a_large_matrix_stays_in_its_file_and_gives_the_same_outputs(tissue, folder, monkeypatch, form, output):
+    source = saved_as(form, tissue, folder)
+
+    def contents():
+        return {path: path.read_bytes() for path in (folder / "data").rglob("*") if path.is_file()}
+
+    def outputs(name):
+        files = [f"--table={name}.csv", f"--figure={name}.png", f"--output={name}.{output}"]
+        assert main(["detect", str(source), *files]) == 0
+        return pd.read_csv(f"{name}.csv"), svg.io.read(f"{name}.{output}")
+
+    before, (table, copy) = contents(), outputs("loaded")
+    monkeypatch.setattr("svgenes.io._lazy.MOST_LOADED", 100)
+    monkeypatch.setattr("svgenes.io._lazy._VALUES_IN_CHUNK", 3000)
+    data = read_data(source, lazily=True)
+    assert (data["table"] if form == "spatialdata" else data).X.npartitions > 1
+    streamed_table, streamed = outputs("streamed")
+    pd.testing.assert_frame_equal(streamed_table, table)
+    pd.testing.assert_frame_equal(streamed.var, copy.var)
+    assert sparse.issparse(streamed.X) and (streamed.X != copy.X).nnz == 0
+    if copy.raw is not None:
+        assert (streamed.raw.X != copy.raw.X).nnz == 0
+        np.testing.assert_array_equal(streamed.layers["dense"], copy.layers["dense"])
+    assert contents() == before
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_report_of_a_matrix_that_stays_in_its_file_is_the_same(folder, monkeypatch):
+    assert main(["report", "in.h5ad"]) == 0
+    expected = (folder / "in_report.html").read_text("utf-8")
+    monkeypatch.setattr("svgenes.io._lazy.MOST_LOADED", 100)
+    assert main(["report", "in.h5ad", "--force"]) == 0
+    assert (folder / "in_report.html").read_text("utf-8") == expected

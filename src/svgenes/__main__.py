@@ -1,10 +1,13 @@
 """The command line: ``report``, ``detect`` and ``demo``."""
 
 import argparse
+import atexit
+import gc
 import logging
 import sys
 from ast import literal_eval
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,6 +131,7 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _detect(args: argparse.Namespace) -> None:
+    from svgenes.get._top import reading_once
     from svgenes.io._containers import write_container
     from svgenes.io._spreadsheets import write_delimited
 
@@ -144,16 +148,17 @@ def _detect(args: argparse.Namespace) -> None:
 
     table_key = given.get("table_key")
     svg.tl.detect(data, args.method, copy=False, **given)
-    _summarise(data, table_key)
     results = svg.get.results(data, table_key=table_key).reset_index()
     if "group" in results:
         results = svg.get.results(data, by="group", table_key=table_key)
-    write_delimited(results, table)
-    print(f"Wrote {table}")
-    if args.output:
-        write_container(data, args.output, table_key)
-        print(f"Wrote {args.output}")
-    _draw(data, table_key, figure)
+    with reading_once():
+        _summarise(data, table_key)
+        write_delimited(results, table)
+        print(f"Wrote {table}")
+        if args.output:
+            write_container(data, args.output, table_key)
+            print(f"Wrote {args.output}")
+        _draw(data, table_key, figure)
 
 
 def _stem(path: Path) -> str:
@@ -183,7 +188,7 @@ def _check_output(path: Path, args: argparse.Namespace, suffixes: Sequence[str],
 def _read(args: argparse.Namespace) -> "Data":
     from svgenes.io._read import read_data
 
-    return read_data(args.input, positions=args.positions, bin_size=args.bin_size)
+    return read_data(args.input, positions=args.positions, bin_size=args.bin_size, lazily=True)
 
 
 def _summarise(data: "Data", table_key: str | None) -> None:
@@ -208,9 +213,21 @@ def _draw(data: "Data", table_key: str | None, path: Path) -> None:
     print(f"Wrote {path}")
 
 
+def _load_libraries() -> None:
+    """The libraries' objects last as long as the program. Searching them for garbage took a third of a short run."""
+    gc.disable()
+    for module in ("svgenes.io._read", "svgenes.tl._detect", "svgenes.pl._genes"):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     args = _parser().parse_args(argv)
+    if argv is None:
+        _load_libraries()
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

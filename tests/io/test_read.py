@@ -224,6 +224,8 @@ def test_names_that_r_changed_and_spots_without_a_position(tmp_path):
         (",g,h\na,0,1\nb,3,4\n", "id,x,y\nc,0,0\nd,1,1\n", "No column of .* holds the names"),
         (",g,h\na,0,1\nb,3,4\n", "id,u,v,w\na,0,0,1\nb,1,1,2\n", "Name them x and y"),
         (",g,h\na,0,1\nb,3,4\n", "id;x;y\na;1,234;0\nb;1;1\n", "'1,234' may mark decimals or thousands"),
+        (",g,h\na,0,1\nb,3,4\n", "id;x;y\na;1.180;0\nb;980;1\n", "'1.180' may mark decimals or thousands"),
+        (";g;h\na;0;1.500\nb;3;4\n", "id,x,y\na,0,0\nb,1,1\n", "'1.500' may mark decimals or thousands"),
         (",g,h\na,0,1\nb,3,4\n", "id,x,y\na,0,0\na,1,1\nb,2,2\n", "lists 'a' more than once"),
         (",g,h\na,0,1\na,3,4\n", "id,x,y\na,0,0\n", "lists 'a' more than once"),
         (",g,h\na,0,1\nb,n/a,4\n", "id,x,y\na,0,0\nb,1,1\n", "'n/a', which is not a number, in row 'b' and column 'g'"),
@@ -288,3 +290,11 @@ def test_a_file_whose_sections_are_unclear_can_still_be_read(tmp_path):
     with pytest.raises(ValueError, match="library_key"):
         svg.tl.detect(adata)
     np.testing.assert_array_equal(svg.io.read(tmp_path / "in.h5ad").obsm["spatial"], coords)
+
+
+def test_three_decimals_are_no_thousands_and_blanks_make_no_second_label(tmp_path):
+    (tmp_path / "counts.csv").write_text(",g,h\na,0,1\nb,3,4\n")
+    (tmp_path / "positions.tsv").write_text("id\tx\ty\tfield\ttype\na\t1.180\t2.500\t1\tT\nb\t3.000\t4.125\t2\tT \n")
+    adata = svg.io.read(tmp_path / "counts.csv", positions=tmp_path / "positions.tsv")
+    assert adata.obsm["spatial"].tolist() == [[1.18, 2.5], [3, 4.125]]
+    assert list(adata.obs["type"].cat.categories) == ["T"]

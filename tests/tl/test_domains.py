@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import anndata as ad
 import numpy as np
 import pytest
@@ -8,9 +11,10 @@ from sklearn.metrics import adjusted_rand_score
 
 import svgenes as svg
 from stripes import striped
-from svgenes._tools.expression import Expression, principal_axes
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.expression import components, principal_axes
 from svgenes._tools.mixture import Mixture
-from svgenes._tools.spagcn import loss_gradient, soft_assignments
+from svgenes._tools.spagcn import loss_slopes, soft_assignments
 from tissues import planted, published, real, shuffled
 
 
@@ -56,17 +60,20 @@ def test_spagcn_gradient_is_that_of_its_loss():
     embedded, centres, target = rng.normal(size=(7, 3)), rng.normal(size=(4, 3)), rng.dirichlet(np.ones(4), 7)
 
     def loss(flat):
-        return -(target * np.log(soft_assignments(flat.reshape(7, 3), centres)[0] + 1e-6)).sum() / 7
+        return -(target.T * np.log(soft_assignments(flat.reshape(7, 3), centres)[0] + 1e-6)).sum() / 7
 
-    numerical = optimize.approx_fprime(embedded.ravel(), loss)
-    np.testing.assert_allclose(loss_gradient(embedded, centres, target).ravel(), numerical, atol=1e-6)
+    slopes = loss_slopes(*soft_assignments(embedded, centres), target.T)
+    gradient = np.einsum("cs,sck->sk", slopes, embedded[:, None] - centres)
+    np.testing.assert_allclose(gradient.ravel(), optimize.approx_fprime(embedded.ravel(), loss), atol=1e-6)
 
 
 def test_components_match_a_dense_svd():
     rng = np.random.default_rng(0)
     dense = rng.poisson(np.exp(rng.normal(size=(200, 3)) @ rng.normal(0, 0.5, (3, 40)))).astype(float)
     left, singular, _ = np.linalg.svd(dense - dense.mean(axis=0), full_matrices=False)
-    scores = Expression([sparse.csc_array(dense)]).components(3, seed=0)[0]
+    source = SimpleNamespace(n_nonzero=np.full(40, 200), read=lambda genes: sparse.csc_array(dense[:, genes]))
+    chosen = ChosenGenes(SimpleNamespace(n_spots=200, seed=0, n_jobs=1), lambda: nullcontext(source), np.arange(40))
+    scores = components([chosen], 3)[0]
     np.testing.assert_allclose(abs(scores), abs(left[:, :3] * singular[:3]), atol=1e-3)
 
 

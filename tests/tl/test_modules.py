@@ -6,6 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import svgenes as svg
 from svgenes._tools import modules
+from svgenes._tools.patches import SharedPatterns
 from tissues import planted, real
 
 
@@ -115,9 +116,11 @@ def test_finding_only_the_leading_directions_gives_the_same_likeness(monkeypatch
     rng = np.random.default_rng(0)
     patterns = rng.normal(size=(400, 6)) @ rng.normal(size=(6, 150))
     profiles = (patterns[:, None] + 2 * rng.normal(size=(400, 2, 150))).astype(np.float32)
-    few = modules.pattern_vectors(profiles)
+    products = profiles[:, 0] @ profiles[:, 1].T
+    shared = SharedPatterns((products + products.T) / 2, np.ones(400), (profiles**2).sum(axis=(1, 2)), 150)
+    few = modules.pattern_vectors(shared)
     monkeypatch.setattr(modules, "_FEW_GENES", 400)
-    exact = modules.pattern_vectors(profiles)
+    exact = modules.pattern_vectors(shared)
     assert few.shape == exact.shape == (400, 6)
     np.testing.assert_allclose(few @ few.T, exact @ exact.T, atol=1e-4)
 

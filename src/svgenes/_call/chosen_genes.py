@@ -8,14 +8,15 @@ import pandas as pd
 
 from svgenes._call.call import Call
 from svgenes._call.request import Request, category_of
+from svgenes._matrix.matrix import is_on_disk
 from svgenes._read.selection import Selection
 from svgenes._read.study import Inputs
 from svgenes._read.values import require_counts
 from svgenes._results.positions import positions_now
 from svgenes._results.run import NOT_STORED, Run
 from svgenes._results.store import read_runs
-from svgenes._types import Block, IntArray
-from svgenes.methods import Section
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._types import IntArray
 from svgenes.methods._registry import DEFAULT_METHOD, resolve
 
 logger = logging.getLogger("svgenes")
@@ -98,16 +99,12 @@ def _is_on(run: Run, selection: Selection, digest: str) -> bool:
     return masks_are_named and all(getattr(info.selection, name) == getattr(asked, name) for name in names)
 
 
-def read_sections(inputs: Inputs, genes: IntArray) -> tuple[list[Section], list[Block]]:
-    """The sections that have spots, and these genes in each."""
+def in_sections(inputs: Inputs, genes: IntArray) -> list[ChosenGenes]:
+    """These genes, in each section that has spots."""
     if not len(genes):
         raise ValueError("No gene can be used: all are masked, constant, control probes or not finite.")
-    sections, blocks = [], []
-    for piece in inputs.pieces:
-        if piece.section.n_spots > 1:
-            with piece.open() as source:
-                sections.append(piece.section)
-                blocks.append(source.read(genes))
-    if not sections:
+    pieces = [piece for piece in inputs.pieces if piece.section.n_spots > 1]
+    if not pieces:
         raise ValueError("No section has more than one spot.")
-    return sections, blocks
+    on_disk = is_on_disk(inputs.layout.table, inputs.layout.selection.layer)
+    return [ChosenGenes(piece.section, piece.open, genes, on_disk) for piece in pieces]

@@ -1,6 +1,6 @@
 """Drawing domains from a call's spots, for the tools that do so."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from svgenes._call.call import Call
-from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.chosen_genes import detected_genes, in_sections, usable_genes
 from svgenes._checks import require_choice, require_number
 from svgenes._read.annotations import as_labels
 from svgenes._read.layout import Spots
@@ -94,8 +94,8 @@ class Clustering:
             evidence = record.tables["evidence"] = _evidence(call, inputs)
             n_domains = int(evidence["n_domains"][evidence["chosen"]].item())
         genes = usable_genes(inputs) if self.method == "spagcn" else _genes(call, inputs, afresh=afresh)
-        sections, blocks = read_sections(inputs, genes)
-        rows = np.concatenate([section.rows for section in sections])
+        sections = in_sections(inputs, genes)
+        rows = np.concatenate([each.section.rows for each in sections])
         record.params = {"n_domains": n_domains, "smoothing": self.smoothing, "n_genes": len(genes)}
         record.params["histology"] = self.histology
         call.advance(0.3)
@@ -104,11 +104,11 @@ class Clustering:
         if n_domains == 1:
             found, support = np.zeros(len(rows), int), np.ones(len(rows))
         elif self.method == "spagcn":
-            found = spagcn_domains(sections, blocks, n_domains)
+            found = spagcn_domains(sections, n_domains)
         elif self.method == "mixture":
-            found = mixture_domains(sections, blocks, n_domains, self.smoothing)
+            found = mixture_domains(sections, n_domains, self.smoothing)
         else:
-            nodes = [Neighborhoods.of(*pair) for pair in zip(sections, blocks)]
+            nodes = [Neighborhoods.of(each) for each in sections]
             found, support, record.params["smoothing_steps"] = self._by_ensemble(nodes, n_domains)
 
         codes, confidence = np.full(call.spots.table.n_obs, -1), None
@@ -140,12 +140,11 @@ def _evidence(call: Call, inputs: Inputs) -> pd.DataFrame:
     testing = held_out_spots(call.spots)
     half = call.on_spots(~testing)
     halves: tuple[list[Neighborhoods], list[Neighborhoods]] = [], []
-    for section, block in zip(*read_sections(inputs, _genes(half, half.read(quietly=True), afresh=True))):
-        is_held = testing[section.rows]
+    for each in in_sections(inputs, _genes(half, half.read(quietly=True), afresh=True)):
+        is_held = testing[each.section.rows]
         if min(is_held.sum(), (~is_held).sum()) > 1:
             for nodes, kept in zip(halves, (~is_held, is_held)):
-                part = replace(section, coords=section.coords[kept], depth=section.depth[kept], histology=None)
-                nodes.append(Neighborhoods.of(part, block[kept]))
+                nodes.append(Neighborhoods.of(each.at_spots(kept)))
     if not halves[0]:
         raise ValueError("No section has enough distinct positions to choose the number of domains.")
     return domain_evidence(*halves)

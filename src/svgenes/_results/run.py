@@ -23,8 +23,8 @@ class RunInfo:
 
     #: The function in ``tl``.
     function: str
-    #: The package's version, where it was stored.
-    version: str | None
+    #: The package's version that made the run.
+    version: str
     question: Question
     #: The key of the method that tested the genes, if one did, and its published name or else the question's.
     method: str | None
@@ -65,7 +65,7 @@ class RunInfo:
         wrote = params.get("wrote") or {where: [name] for where, name in wrote.items() if name}
         return cls(
             function=function,
-            version=params.get("version"),
+            version=params.get("version", "0.1.0"),
             question=question,
             method=params.get("method") if "method_name" in params else None,
             title=params.get("method_name") or question.name[:1].upper() + question.name[1:],

@@ -54,7 +54,7 @@ class Baseline:
 def baselines(sections: Sequence[Neighborhoods], n_steps: float) -> list[Baseline]:
     """One for each section, such that like regions look alike in rates that are pooled ``n_steps`` times."""
     is_counts = sections[0].section.is_counts
-    sums = np.sum([each.values.sum(axis=0) for each in sections], axis=0)
+    sums = np.sum([each.sums for each in sections], axis=0)
     common = Baseline(is_counts, (sums / sum(each.depth.sum() for each in sections)).astype(np.float32))
     if len(sections) == 1:
         return [common]
@@ -115,4 +115,4 @@ def _paired_means(pairs: BoolArray, first: FloatArray, second: FloatArray) -> tu
 
 def squared_distances(first: FloatArray, second: FloatArray) -> FloatArray:
     """Between each row of ``first`` and each of ``second``."""
-    return np.maximum((first**2).sum(axis=1)[:, None] - 2 * first @ second.T + (second**2).sum(axis=1), 0)
+    return np.maximum(np.vecdot(first, first)[:, None] - 2 * (first @ second.T) + np.vecdot(second, second), 0)

@@ -1,12 +1,8 @@
 """Choosing a few strong genes whose patterns differ."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from svgenes._tools.modules import Patches
-from svgenes._types import Block, FloatArray, IntArray
-from svgenes.methods import Section
+from svgenes._types import FloatArray, IntArray
 
 # Strength counts for little beside novelty: the gene ranked 300th weighs half as much as the first.
 _RANK_POWER, _RANK_OFFSET = 0.2, 10
@@ -16,22 +12,8 @@ _NOISE_AFTER_SMOOTHING = 0.25
 _STANDARD_ERRORS = 1.5
 
 
-def shared_variance(parts: Iterable[tuple[Section, Block]]) -> tuple[FloatArray, FloatArray]:
-    """The covariance of the genes' patterns over all sections, and the standard error of its diagonal.
-
-    One half of each patch is multiplied with the other, so noise adds nothing on average.
-    """
-    products: FloatArray = np.zeros(())
-    squares: FloatArray = np.zeros(())
-    for section, block in parts:
-        first, second = np.moveaxis(Patches.of(section).profiles(block), 1, 0)
-        products = products + first @ second.T
-        squares = squares + ((first * second).astype(float) ** 2).sum(axis=1)
-    return (products + products.T) / 2, np.sqrt(squares)
-
-
 def curve_variance(curves: FloatArray, errors: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The same for smoothed curves, from conditions x genes x bins, in units of their noise before smoothing."""
+    """The covariance of smoothed curves (conditions x genes x bins) and its error, in units of their raw noise."""
     variances = np.nan_to_num(errors**2)
     # Bins that are noisy for all genes count for less.
     usual = (variances / np.maximum(variances.sum(axis=(0, 2), keepdims=True), 1e-300)).mean(axis=1, keepdims=True)

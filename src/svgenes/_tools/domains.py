@@ -6,10 +6,10 @@ import numpy as np
 
 from svgenes._runtime.threads import thread_map
 from svgenes._space.representatives import thinned
-from svgenes._tools.expression import Expression
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.expression import components, standardised
 from svgenes._tools.smoothing import neighborhood_mean, smoothed
-from svgenes._types import Block, FloatArray, IntArray
-from svgenes.methods import Section
+from svgenes._types import FloatArray, IntArray
 
 _N_COMPONENTS = 30
 _N_SPATIAL_COMPONENTS = 15
@@ -18,13 +18,11 @@ _FIT_SPOTS = 15_000
 _MOST_STEPS = 12
 
 
-def mixture_domains(
-    sections: Sequence[Section], counts: Sequence[Block], n_domains: int, n_steps: int | None
-) -> IntArray:
+def mixture_domains(sections: Sequence[ChosenGenes], n_domains: int, n_steps: int | None) -> IntArray:
     """Label the spots of all sections, one section after another."""
-    seed, n_jobs = sections[0].seed, sections[0].n_jobs
-    scores = Expression.of(sections, counts, scaled=True).components(_N_COMPONENTS, seed)
-    means = [neighborhood_mean(section.coords, n_jobs=n_jobs) for section in sections]
+    seed, n_jobs = sections[0].section.seed, sections[0].section.n_jobs
+    scores = components(standardised(sections), _N_COMPONENTS)
+    means = [neighborhood_mean(each.section.coords, n_jobs=n_jobs) for each in sections]
     # Of the principal components, keep the directions in which spots covary with their neighbours.
     lagged = sum(part.T @ (mean @ part - mean.diagonal()[:, None] * part) for part, mean in zip(scores, means))
     directions = np.linalg.eigh(lagged + np.transpose(lagged))[1][:, ::-1][:, :_N_SPATIAL_COMPONENTS]

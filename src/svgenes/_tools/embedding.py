@@ -1,23 +1,22 @@
 """The neighbourhoods of all sections in one space of a few components."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._runtime.threads import thread_map
 from svgenes._space.representatives import thinned
 from svgenes._tools.alignment import Baseline, baselines
 from svgenes._tools.expression import principal_axes
 from svgenes._tools.neighborhoods import Neighborhoods
 from svgenes._tools.smoothing import smoothed
-from svgenes._types import FloatArray
+from svgenes._types import FloatArray, IntArray
 
 #: Counts are pooled by this part of a step before the logarithm, which then tells a zero among zeros from a dropout.
 POOLING = 0.25
 _N_COMPONENTS = 20
 _CLIP = 3.0
-_FIT_NODES, _LEAST_FIT_NODES, _CHUNK = 12_000, 200, 4096
+_FIT_NODES, _LEAST_FIT_NODES, _CHUNK = 12_000, 200, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +38,7 @@ class Embedding:
         samples = [
             thinned(np.arange(len(each)), max(_FIT_NODES * len(each) // n_nodes, _LEAST_FIT_NODES)) for each in sections
         ]
-        values = np.vstack(
-            [baseline.relative(each.rates(nodes, pooling)) for each, nodes, baseline in zip(sections, samples, found)]
-        )
+        values = np.vstack([part for each in zip(sections, found, samples) for part in _in_chunks(*each, pooling)])
         centre, spread = values.mean(axis=0, dtype=float).astype(np.float32), values.std(axis=0)
         scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-4 * (np.abs(centre) + 1e-6))
         values = _standardised(values, centre, scale)
@@ -51,15 +48,22 @@ class Embedding:
     def scores(self, sections: Sequence[Neighborhoods], pooling: float | None = None) -> list[FloatArray]:
         """For each section, nodes x components."""
 
-        def project(each: Neighborhoods, baseline: Baseline) -> FloatArray:
-            def chunk(start: int) -> FloatArray:
-                nodes = np.arange(start, min(start + _CHUNK, len(each)))
-                values = baseline.relative(each.rates(nodes, self.pooling if pooling is None else pooling))
-                return _standardised(values, self.centre, self.scale) @ self.axes
+        def project(values: FloatArray) -> FloatArray:
+            return _standardised(values, self.centre, self.scale) @ self.axes
 
-            return np.vstack(list(thread_map(chunk, range(0, len(each), _CHUNK), each.section.n_jobs)))
+        n_steps = self.pooling if pooling is None else pooling
+        return [
+            np.vstack(_in_chunks(each, baseline, np.arange(len(each)), n_steps, project))
+            for each, baseline in zip(sections, self.baselines, strict=True)
+        ]
 
-        return [project(*pair) for pair in zip(sections, self.baselines, strict=True)]
+
+def _in_chunks(
+    section: Neighborhoods, baseline: Baseline, nodes: IntArray, pooling: float, then: Callable = np.asarray
+) -> list[FloatArray]:
+    """The nodes' rates against the baseline, a few at a time, as all their neighbours' rows become dense."""
+    chunks = np.array_split(nodes, -(-len(nodes) // _CHUNK))
+    return section.section.map(lambda own: then(baseline.relative(section.rates(own, pooling))), chunks)
 
 
 def _standardised(values: FloatArray, centre: FloatArray, scale: FloatArray) -> FloatArray:

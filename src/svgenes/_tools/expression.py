@@ -1,74 +1,98 @@
-"""Chosen genes of all sections as one normalised matrix, and its principal components."""
+"""Chosen genes of all sections on one scale, and their principal components."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg, sparse
 
-from svgenes._runtime.threads import stop_if_interrupted
-from svgenes._stats.blocks import gene_sums, with_values
-from svgenes._types import Block, FloatArray
+from svgenes._runtime.threads import thread_map
+from svgenes._stats.blocks import capped_above, gene_sums, with_values
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.saved_rows import Rows
+from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods import Section
 
 _CLIP = 4.0
 _OVERSAMPLING = 15
 # With few spots the last components are close to the noise, and take more steps to settle.
 _POWER_STEPS, _FEW_SPOTS, _POWER_STEPS_IF_FEW = 4, 20_000, 10
+_CHUNK_SPOTS = 2**13
+
+
+def logged(sections: Sequence[ChosenGenes]) -> list[ChosenGenes]:
+    """Log-normalised."""
+    return [each.changed(partial(_normalised, each.section)) for each in sections]
+
+
+def _normalised(section: Section, block: Block, genes: IntArray) -> Block:
+    return section.normalised(block)
+
+
+def standardised(sections: Sequence[ChosenGenes]) -> list[ChosenGenes]:
+    """Log-normalised, with unit variance within the sections and with outliers clipped. Zeros stay zero."""
+    sections, sizes = logged(sections), np.array([each.section.n_spots for each in sections])
+    moments = np.array([np.hstack(list(each.map(_sums_and_squares))) for each in sections])
+    means, squares = moments[:, 0] / sizes[:, None], moments[:, 1].sum(axis=0) / sizes.sum()
+    variance = squares - sizes @ means**2 / sizes.sum()
+    varies = variance > 1e-12 * squares
+    scale = np.where(varies, 1 / np.sqrt(np.where(varies, variance, 1)), 0)
+    return [each.changed(partial(_scaled, each.genes, scale, mean)) for each, mean in zip(sections, means)]
+
+
+def _sums_and_squares(block: Block) -> FloatArray:
+    return np.array([gene_sums(block), gene_sums(block, block.data**2)])
+
+
+def _scaled(chosen: IntArray, scale: FloatArray, mean: FloatArray, block: Block, genes: IntArray) -> Block:
+    own = np.searchsorted(chosen, genes)
+    block = with_values(block, block.data * np.repeat(scale[own], np.diff(block.indptr)))
+    return capped_above(block, _CLIP + mean[own] * scale[own])
+
+
+def components(sections: Sequence[ChosenGenes], n_components: int) -> list[FloatArray]:
+    """Each section's scores on the joint principal components, by randomised subspace iteration."""
+    n_genes, matrices = len(sections[0].genes), [_Centred(each.by_row(), each.section.n_jobs) for each in sections]
+    axes = np.random.default_rng(sections[0].section.seed).normal(
+        size=(n_genes, min(n_components + _OVERSAMPLING, n_genes))
+    )
+    is_small = sum(each.section.n_spots for each in sections) < _FEW_SPOTS
+    # Axes that span all genes are exact from the start.
+    n_steps = 0 if axes.shape[1] == n_genes else _POWER_STEPS_IF_FEW if is_small else _POWER_STEPS
+    for _ in range(n_steps):
+        axes = linalg.lu(sum(each.scatter_times(axes) for each in matrices), permute_l=True)[0]
+    axes = np.linalg.qr(axes)[0]
+    variance, rotation = np.linalg.eigh(axes.T @ sum(each.scatter_times(axes) for each in matrices))
+    axes = axes @ rotation[:, np.flatnonzero(variance > 1e-10 * variance[-1])[::-1][:n_components]]
+    # Left to itself an axis's sign follows rounding, and so would the domains of a method with random weights.
+    axes *= np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(axes.shape[1])])
+    return [each.times(axes) for each in matrices]
 
 
 @dataclass(frozen=True, eq=False)
-class Expression:
-    """Spots x genes, section after section. Each gene is centred within each section, without becoming dense."""
+class _Centred:
+    """A section's spots x genes, less each gene's mean, without becoming dense."""
 
-    blocks: Sequence[Block]
+    #: By spot, products touch each spot's row once, and only the genes' small array at random.
+    values: Rows
+    n_jobs: int
 
-    @classmethod
-    def of(cls, sections: Sequence[Section], counts: Sequence[Block], *, scaled: bool) -> "Expression":
-        """Log-normalise, and with ``scaled`` give each gene unit variance and clip its outliers."""
-        logged = cls([section.normalised(block) for section, block in zip(sections, counts)])
-        if not scaled:
-            return logged
-        n_spots = sum(section.n_spots for section in sections)
-        squares = [gene_sums(block, block.data**2) for block in logged.blocks]
-        offsets = [block.shape[0] * mean**2 for block, mean in zip(logged.blocks, logged.means)]
-        variance = (np.sum(squares, axis=0) - np.sum(offsets, axis=0)) / n_spots
-        varies = variance > 1e-12 * np.sum(squares, axis=0) / n_spots
-        scale = np.where(varies, 1 / np.sqrt(np.where(varies, variance, 1)), 0)
-        blocks = []
-        for block, mean in zip(logged.blocks, logged.means):
-            lengths = np.diff(block.indptr)
-            values = np.minimum(block.data * np.repeat(scale, lengths), np.repeat(_CLIP + mean * scale, lengths))
-            blocks.append(with_values(block, values))
-        return cls(blocks)
+    def _map(self, function: Callable[[sparse.csr_array], FloatArray]) -> Iterator[FloatArray]:
+        starts = range(0, self.values.shape[0], _CHUNK_SPOTS)
+        return thread_map(lambda start: function(self.values[start : start + _CHUNK_SPOTS]), starts, self.n_jobs)
 
     @cached_property
-    def means(self) -> list[FloatArray]:
-        """Each section's gene means."""
-        return [gene_sums(block) / block.shape[0] for block in self.blocks]
+    def _mean(self) -> FloatArray:
+        return sum(self._map(lambda rows: rows.sum(axis=0)), np.zeros(())) / self.values.shape[0]
 
-    def times(self, weights: FloatArray) -> list[FloatArray]:
-        """Each section's spots x columns, from genes x columns of weights."""
-        return [block @ weights - mean @ weights for block, mean in zip(self._by_spot, self.means)]
+    def times(self, axes: FloatArray) -> FloatArray:
+        centre = self._mean @ axes
+        return np.vstack(list(self._map(lambda rows: rows @ axes - centre)))
 
-    @cached_property
-    def _by_spot(self) -> list[sparse.csr_array]:
-        # Products then touch each spot's row once, and only the genes' small array at random.
-        return [block.tocsr() for block in self.blocks]
-
-    def components(self, n_components: int, seed: int) -> list[FloatArray]:
-        """Each section's scores on the joint principal components, by randomised subspace iteration."""
-        n_genes = self.blocks[0].shape[1]
-        axes = np.random.default_rng(seed).normal(size=(n_genes, min(n_components + _OVERSAMPLING, n_genes)))
-        is_small = sum(block.shape[0] for block in self.blocks) < _FEW_SPOTS
-        for _ in range(_POWER_STEPS_IF_FEW if is_small else _POWER_STEPS):
-            stop_if_interrupted()
-            axes = np.linalg.qr(sum(block.T @ scores for block, scores in zip(self._by_spot, self.times(axes))))[0]
-        scores = self.times(axes)
-        variance, rotation = np.linalg.eigh(sum(part.T @ part for part in scores))
-        kept = np.flatnonzero(variance > 1e-10 * variance[-1])[::-1][:n_components]
-        return [part @ rotation[:, kept] for part in scores]
+    def scatter_times(self, axes: FloatArray) -> FloatArray:
+        centre, axes = self._mean @ axes, np.ascontiguousarray(axes)
+        return sum(self._map(lambda rows: rows.T @ (rows @ axes - centre)), np.zeros(()))
 
 
 def principal_axes(centred: FloatArray, n_axes: int) -> FloatArray:

@@ -10,8 +10,9 @@ from scipy.spatial import KDTree
 from svgenes._space.order import snapped
 from svgenes._space.representatives import group_centres
 from svgenes._space.splines import quadratic_splines
-from svgenes._types import Block, BoolArray, FloatArray, IntArray
-from svgenes.methods import Section
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.patches import patch_of_each
+from svgenes._types import BoolArray, FloatArray, IntArray
 
 _MOST_PATCHES = 1200
 _N_NEIGHBORS = 7
@@ -36,13 +37,14 @@ class Patched:
     to_spots: sparse.csr_array
 
     @classmethod
-    def of(cls, section: Section, block: Block, drawing: BoolArray) -> "Patched":
+    def of(cls, chosen: ChosenGenes, drawing: BoolArray) -> "Patched":
         """From the counts of the ``drawing`` spots."""
+        section = chosen.section
         points, spots = snapped(section.coords), np.flatnonzero(drawing)
-        anchors = points[spots[:: -(-len(spots) // _MOST_PATCHES)]]
-        patch = np.unique(KDTree(anchors).query(points[spots], workers=section.n_jobs)[1], return_inverse=True)[1]
+        patch = patch_of_each(points[spots], -(-len(spots) // _MOST_PATCHES), section.n_jobs)
         members = sparse.csr_array((np.ones(len(spots)), (spots, patch)), shape=(section.n_spots, patch.max() + 1))
-        sums, depth = (block.T @ members).toarray().T, members.T @ section.depth
+        sums = np.vstack(list(chosen.map(lambda block: (block.T @ members).toarray()))).T
+        depth = members.T @ section.depth
         rates = sums / depth[:, None]
         if section.is_counts:
             # Scaled to one depth for all, as a root that kept the depth in would draw an axis from deep to shallow.
@@ -138,6 +140,5 @@ def _blurred(values: FloatArray, around: sparse.csr_array, n_steps: int) -> Floa
 
 def _even(places: FloatArray) -> FloatArray:
     """Ranks, from 0 to 1."""
-    ordered = np.sort(places)
-    ranks = np.searchsorted(ordered, places) + np.searchsorted(ordered, places, side="right") - 1
-    return ranks / (2 * (len(places) - 1))
+    _, among_distinct, ties = np.unique(places, return_inverse=True, return_counts=True)
+    return ((2 * np.cumsum(ties) - ties - 1) / (2 * (len(places) - 1)))[among_distinct]

@@ -1,62 +1,17 @@
 """Genes that share a pattern."""
 
-from dataclasses import dataclass
-
 import numpy as np
-from scipy import sparse
 from scipy.cluster import hierarchy
 from scipy.sparse.linalg import eigsh
-from scipy.spatial import KDTree
+from scipy.spatial.distance import squareform
 
-from svgenes._space.order import snapped
-from svgenes._stats.blocks import gene_sums
-from svgenes._types import Block, FloatArray, IntArray
-from svgenes.methods import Section
+from svgenes._tools.patches import SharedPatterns
+from svgenes._types import FloatArray, IntArray
 
-_MOST_PATCHES = 1500
-_LEAST_PATCH = 6
 _MOST_DIRECTIONS = 30
 # Up to here, finding all directions is as quick as finding a few.
 _FEW_GENES = 300
 _ROUNDS = 20
-
-
-@dataclass(frozen=True, eq=False)
-class Patches:
-    """A section cut into small patches, each in two interleaved halves.
-
-    A pattern shows in both halves of a patch, while a gene's noise, and the co-expression of single cells, do not.
-    """
-
-    section: Section
-    #: Spots x (first halves, then second halves).
-    members: sparse.csr_array
-    #: The depth of each half.
-    depth: FloatArray
-
-    @classmethod
-    def of(cls, section: Section) -> "Patches":
-        """Give each spot to the nearest of some evenly spread anchors."""
-        points, n_spots = snapped(section.coords), section.n_spots
-        anchors = points[:: max(_LEAST_PATCH, n_spots // _MOST_PATCHES)]
-        patch = KDTree(anchors).query(points, workers=section.n_jobs)[1]
-        half = np.empty(n_spots, np.int64)
-        half[np.argsort(patch, kind="stable")] = np.arange(n_spots) % 2
-        entries = np.ones(n_spots), patch + half * len(anchors), np.arange(n_spots + 1)
-        members = sparse.csr_array(entries, shape=(n_spots, 2 * len(anchors)))
-        return cls(section, members, members.T @ section.depth)
-
-    def profiles(self, block: Block) -> FloatArray:
-        """Genes x 2 x patches: how far each half lies above the gene's level, in proportion to its precision."""
-        sums = (block.T @ self.members).toarray()
-        expected = np.outer(gene_sums(block) / self.section.depth.sum(), self.depth)
-        if self.section.is_counts:
-            # The square root keeps a few very high patches from standing for the whole pattern.
-            residuals = np.sqrt(sums + 3 / 8) - np.sqrt(expected + 3 / 8)
-        else:
-            residuals = (sums - expected) / np.sqrt(np.maximum(self.depth, 1))
-        residuals = residuals.reshape(len(sums), 2, -1)
-        return (residuals - residuals.mean(axis=2, keepdims=True)).astype(np.float32)
 
 
 def unit_rows(values: FloatArray) -> FloatArray:
@@ -65,19 +20,19 @@ def unit_rows(values: FloatArray) -> FloatArray:
     return values / np.where(lengths > 0, lengths, 1)
 
 
-def pattern_vectors(profiles: FloatArray) -> FloatArray:
+def pattern_vectors(patterns: SharedPatterns) -> FloatArray:
     """Genes x directions, such that the product of two rows is the correlation of their patterns without the noise.
 
     Only the directions that genes share between halves are kept, and a gene's pattern outside them shortens its row.
     """
-    first, second = np.moveaxis(unit_rows(profiles), 1, 0)
-    shared = first @ second.T
-    shared += shared.T
+    scale = np.sqrt(2 / np.where(patterns.squares > 0, patterns.squares, 1)).astype(np.float32)
+    shared = patterns.products * scale
+    shared *= scale[:, None]
     lowest, strength, loadings = _extreme_directions(shared)
     # Noise gives eigenvalues of both signs alike, so the most negative one shows how far it reaches.
     kept = np.flatnonzero(strength > -1.2 * min(lowest, 0))[::-1][:_MOST_DIRECTIONS]
     vectors = loadings[:, kept].astype(float) * np.sqrt(strength[kept])
-    noise = np.sqrt(1 / profiles.shape[2])
+    noise = np.sqrt(1 / patterns.n_patches)
     return vectors / np.sqrt(np.maximum(np.maximum(np.diag(shared), (vectors**2).sum(axis=1)), 2 * noise))[:, None]
 
 
@@ -98,7 +53,7 @@ def find_modules(
     labels, likeness = np.full(len(vectors), -1), np.full(len(vectors), np.nan)
     if len(vectors) < 2 or not vectors.shape[1]:
         return labels, likeness
-    distance = np.clip(1 - vectors @ vectors.T, 0, 2)[np.triu_indices(len(vectors), 1)]
+    distance = np.clip(1 - squareform(vectors @ vectors.T, checks=False), 0, 2)
     tree = hierarchy.linkage(distance, "average")
     labels = _cut(tree, n_modules, min_genes, 1 - min_likeness)
     for _ in range(_ROUNDS):

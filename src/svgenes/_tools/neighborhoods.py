@@ -12,9 +12,12 @@ from svgenes._space.graphs import row_normalised
 from svgenes._space.neighbors import spot_spacing
 from svgenes._space.order import snapped
 from svgenes._space.representatives import group_centres
-from svgenes._stats.blocks import entry_owners
+from svgenes._stats.blocks import entry_owners, gene_sums
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.patches import patch_of_each
+from svgenes._tools.saved_rows import Rows
 from svgenes._tools.smoothing import neighborhood_mean
-from svgenes._types import Block, FloatArray, Graph, IntArray
+from svgenes._types import FloatArray, Graph, IntArray
 from svgenes.methods import Section
 
 MOST_NODES = 60_000
@@ -29,8 +32,9 @@ class Neighborhoods:
 
     section: Section
     coords: FloatArray
-    #: Nodes x genes, and what to divide each row by.
-    values: sparse.csr_array
+    #: Nodes x genes, each gene's sum, and what to divide each row by.
+    values: Rows
+    sums: FloatArray
     depth: FloatArray
     #: Averages each node with its neighbours.
     mean: Graph
@@ -38,21 +42,22 @@ class Neighborhoods:
     members: sparse.csc_array | None
 
     @classmethod
-    def of(cls, section: Section, block: Block) -> "Neighborhoods":
+    def of(cls, chosen: ChosenGenes) -> "Neighborhoods":
         """If the section has an image, neighbours count for less the more their colours differ."""
+        section = chosen.section
         coords, members = section.coords, None
         depth = section.depth if section.is_counts else section.depth / np.median(section.depth)
         if (n_spots := section.n_spots) > MOST_NODES:
-            points = snapped(coords)
-            anchors = KDTree(points[:: -(-n_spots // MOST_NODES)], balanced_tree=False)
-            patch = np.unique(anchors.query(points, workers=section.n_jobs)[1], return_inverse=True)[1]
+            patch = patch_of_each(snapped(coords), -(-n_spots // MOST_NODES), section.n_jobs)
             members = sparse.csc_array((np.ones(n_spots), patch.astype(np.int32), np.arange(n_spots + 1, dtype="i4")))
-            coords, block, depth = group_centres(coords, patch), members @ block, members @ depth
+            coords, depth = group_centres(coords, patch), members @ depth
         mean = neighborhood_mean(coords, n_jobs=section.n_jobs)
         if section.histology is not None:
             colours = spot_colours(section.histology)
             mean = _weakened_at_edges(mean, colours if members is None else group_centres(colours, patch))
-        return cls(section, coords, block.tocsr().astype(np.float32), depth, mean.astype(np.float32), members)
+        values = chosen.by_row(lambda block: (block if members is None else members @ block).astype(np.float32))
+        sums = np.concatenate(list(chosen.map(gene_sums)))
+        return cls(section, coords, values, sums, depth, mean.astype(np.float32), members)
 
     def __len__(self) -> int:
         return len(self.coords)

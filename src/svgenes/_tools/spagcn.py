@@ -10,11 +10,13 @@ from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.graphs import neighbor_graph
 from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
 from svgenes._space.representatives import thinned
+from svgenes._tools.alignment import squared_distances
+from svgenes._tools.chosen import ChosenGenes
 from svgenes._tools.domains import require_distinct
-from svgenes._tools.expression import Expression
+from svgenes._tools.expression import components, logged
 from svgenes._tools.neighborhoods import spot_colours
 from svgenes._tools.smoothing import neighborhood_mean
-from svgenes._types import Block, FloatArray, IntArray
+from svgenes._types import FloatArray, IntArray
 from svgenes.methods import Section
 
 _N_COMPONENTS = 50
@@ -23,22 +25,28 @@ _NEIGHBOR_WEIGHT = 0.5
 _N_NEIGHBORS = 30
 _EPOCHS, _RATE, _TOLERANCE = 200, 0.05, 0.005
 _ALPHA = 0.2
+#: In a larger study the layer is trained on this many evenly spread spots, and then applied to all.
+_TRAINING_SPOTS = 20_000
 
 
-def spagcn_domains(sections: Sequence[Section], counts: Sequence[Block], n_domains: int) -> IntArray:
+def spagcn_domains(chosen: Sequence[ChosenGenes], n_domains: int) -> IntArray:
     """Label the spots of all sections, one section after another."""
     from sklearn.cluster import KMeans
 
+    sections = [each.section for each in chosen]
     rng = np.random.default_rng(sections[0].seed)
-    scores = Expression.of(sections, counts, scaled=False).components(_N_COMPONENTS, sections[0].seed)
+    scores = components(logged(chosen), _N_COMPONENTS)
     convolved = np.vstack([_adjacency(section) @ part for section, part in zip(sections, scores)])
     require_distinct(convolved, n_domains)
     width = convolved.shape[1]
-    inputs = np.c_[convolved, np.ones(len(convolved))]
     weights = rng.uniform(-1, 1, (width + 1, width)) / np.sqrt(width)
-    sample = thinned(inputs, 20_000) @ weights
-    centres = KMeans(n_domains, n_init=20, random_state=rng.integers(2**31)).fit(sample).cluster_centers_
-    labels = _train(inputs, weights, centres)
+    sample = thinned(convolved, _TRAINING_SPOTS)
+    inputs = np.c_[sample, np.ones(len(sample))]
+    centres = KMeans(n_domains, n_init=20, random_state=rng.integers(2**31)).fit(inputs @ weights).cluster_centers_
+    weights = _trained(inputs, weights, centres)
+    # The likeliest centre is the nearest.
+    offsets = np.vecdot(weights[-1] - centres / 2, centres)
+    labels = (convolved @ (weights[:-1] @ centres.T) + offsets).argmax(axis=1)
     ends = np.cumsum([section.n_spots for section in sections])
     return np.concatenate([_refined(*pair, n_domains) for pair in zip(sections, np.split(labels, ends[:-1]))])
 
@@ -69,41 +77,39 @@ def _colour_axis(histology: Histology) -> FloatArray:
 
 
 def soft_assignments(embedded: FloatArray, centres: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Spots x centres: the assignments q, and the distances u from which they come."""
-    squares = (embedded**2).sum(axis=1)[:, None] - 2 * embedded @ centres.T + (centres**2).sum(axis=1)
-    distances = 1 + 1e-8 + np.maximum(squares, 0) / _ALPHA
+    """Centres x spots: the assignments q, and the distances u from which they come."""
+    distances = 1 + 1e-8 + squared_distances(centres, embedded) / _ALPHA
     affinity = distances ** -(_ALPHA + 1)
-    return affinity / affinity.sum(axis=1, keepdims=True), distances
+    return affinity / affinity.sum(axis=0), distances
 
 
-def loss_gradient(embedded: FloatArray, centres: FloatArray, target: FloatArray) -> FloatArray:
-    """The gradient in ``embedded`` of the mean Kullback-Leibler divergence of the assignments from ``target``."""
-    assigned, distances = soft_assignments(embedded, centres)
+def loss_slopes(assigned: FloatArray, distances: FloatArray, target: FloatArray) -> FloatArray:
+    """Centres x spots: how the mean Kullback-Leibler divergence from ``target`` grows with half a squared distance."""
     pull = target * assigned / (assigned + 1e-6)
-    pull = (pull - assigned * pull.sum(axis=1, keepdims=True)) / distances
-    return 2 * (_ALPHA + 1) / _ALPHA / len(embedded) * (pull.sum(axis=1, keepdims=True) * embedded - pull @ centres)
+    return 2 * (_ALPHA + 1) / _ALPHA / target.shape[1] * (pull - assigned * pull.sum(axis=0)) / distances
 
 
-def _train(inputs: FloatArray, weights: FloatArray, centres: FloatArray) -> IntArray:
-    """Full-batch Adam, until the labels settle."""
+def _trained(inputs: FloatArray, weights: FloatArray, centres: FloatArray) -> FloatArray:
+    """The weights after full-batch Adam, which ends when the labels settle."""
     first, second = np.zeros_like(weights), np.zeros_like(weights)
-    previous = None
+    previous, embedded = None, np.empty((len(inputs), weights.shape[1]))
     for epoch in range(_EPOCHS):
         stop_if_interrupted()
-        embedded = inputs @ weights
-        assigned = soft_assignments(embedded, centres)[0]
+        assigned, distances = soft_assignments(np.matmul(inputs, weights, out=embedded), centres)
         if epoch % 3 == 0:
-            target = assigned**2 / assigned.sum(axis=0)
-            target /= target.sum(axis=1, keepdims=True)
-        gradient = inputs.T @ loss_gradient(embedded, centres, target)
+            target = assigned**2 / assigned.sum(axis=1, keepdims=True)
+            target /= target.sum(axis=0)
+        slopes = loss_slopes(assigned, distances, target)
+        embedded *= slopes.sum(axis=0)[:, None]
+        gradient = inputs.T @ embedded - (slopes @ inputs).T @ centres
         first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
         step = first / (1 - 0.9 ** (epoch + 1)) / (np.sqrt(second / (1 - 0.999 ** (epoch + 1))) + 1e-8)
         weights = weights - _RATE * step
-        labels = assigned.argmax(axis=1)
+        labels = assigned.argmax(axis=0)
         if epoch % 3 == 1 and (labels != previous).mean() < _TOLERANCE:
             break
         previous = labels
-    return soft_assignments(inputs @ weights, centres)[0].argmax(axis=1)
+    return weights
 
 
 def _refined(section: Section, labels: IntArray, n_domains: int) -> IntArray:

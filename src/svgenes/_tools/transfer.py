@@ -60,7 +60,7 @@ def _groups(points: FloatArray, rng: np.random.Generator) -> FloatArray:
 def _ceilings(section: Neighborhoods, baseline: Baseline, members: FloatArray, shares: FloatArray) -> FloatArray:
     """Labels x genes: the highest level, against the baseline, of the label and of any group that holds some of it."""
     members = np.vstack([members, shares.T[shares.any(axis=0)]])
-    levels = baseline.unshifted(members @ section.values / (members @ section.depth)[:, None])
+    levels = baseline.unshifted(members @ section.values[:] / (members @ section.depth)[:, None])
     holds = members @ shares > _LEAST_SHARE * members.sum(axis=1, keepdims=True)
     return np.array([levels[rows].max(axis=0, initial=-np.inf) for rows in holds.T])
 
@@ -70,8 +70,9 @@ def _has_own_markers(
 ) -> BoolArray:
     """For each group, whether several genes are clearly higher than anywhere in the labels that it was given."""
     sizes, depth = members.sum(axis=1, keepdims=True), (members @ section.depth)[:, None]
-    sums = members @ section.values
-    errors = np.sqrt(np.maximum(members @ section.values.power(2) - sums**2 / sizes, 0))
+    values = section.values[:]
+    sums = members @ values
+    errors = np.sqrt(np.maximum(members @ values.power(2) - sums**2 / sizes, 0))
     lowest = baseline.unshifted(np.maximum(sums - _LEAST_Z * errors, 0 if baseline.is_counts else -np.inf) / depth)
     given = members @ shares
     limits = np.array([ceilings[row >= _LEAST_SHARE * row.max()].max(axis=0) for row in given])

@@ -58,19 +58,20 @@ def without(basis: FloatArray, columns: FloatArray) -> FloatArray:
 def _less_surroundings(coords: FloatArray, scale: FloatArray, splines: FloatArray) -> FloatArray:
     """The splines less their blurred selves, which a gene's broad patterns cannot disturb; zeros if no blur suits."""
     extent = np.ptp(coords, axis=0)
-    lengths = np.maximum(np.einsum("kt,kj,jt->t", TRIAL_CURVES, splines.T @ splines, TRIAL_CURVES), 1e-300)
+    scatter, offsets = splines.T @ splines, np.ascontiguousarray((coords - coords.min(axis=0)).T)
+    lengths = np.maximum(np.einsum("kt,kj,jt->t", TRIAL_CURVES, scatter, TRIAL_CURVES), 1e-300)
     trials = (TRIAL_CURVES / lengths) @ TRIAL_CURVES.T / len(lengths)
-    found, pixel, finest = np.zeros_like(splines), extent.max() / 12, spot_spacing(coords) / 2
+    found, pixel, finest = None, extent.max() / 12, spot_spacing(coords) / 2
     weighted = np.c_[scale, splines]
     while pixel > finest and np.prod(shape := (extent // pixel).astype(int) + 1) <= _MOST_PIXELS:
-        at = np.ravel_multi_index(tuple(((coords - coords.min(axis=0)) // pixel).astype(int).T), shape)
+        at = np.ravel_multi_index(tuple((offsets // pixel).astype(int)), shape)
         image = sparse.csc_array((scale, at, np.arange(len(at) + 1)), shape=(shape.prod(), len(at))) @ weighted
         blurred = ndimage.gaussian_filter(image.reshape(*shape, -1), 2, mode="constant", axes=range(len(shape)))
         blurred = blurred.reshape(image.shape)
         means = blurred[:, 1:] / np.maximum(blurred[:, :1], 1e-300)
         products = image[:, 1:].T @ means
-        gram = splines.T @ splines - products - products.T + (means.T * image[:, 0]) @ means
-        if (gram * trials).sum() < _LOCAL_SHARE and found.any():
+        gram = scatter - products - products.T + (means.T * image[:, 0]) @ means
+        if (gram * trials).sum() < _LOCAL_SHARE and found is not None:
             break
-        found, pixel = splines - scale[:, None] * means[at], pixel / 1.5
-    return found
+        found, pixel = (means, at), pixel / 1.5
+    return np.zeros_like(splines) if found is None else splines - scale[:, None] * found[0].take(found[1], axis=0)

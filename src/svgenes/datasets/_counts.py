@@ -1,6 +1,6 @@
 """Drawing sparse negative-binomial counts, a few spots at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +19,13 @@ def draw_counts(
     means_of: Callable[[slice], FloatArray], n_spots: int, dispersion: FloatArray, rng: np.random.Generator, n_jobs: int
 ) -> sparse.csr_matrix:
     """Spots x genes with variance ``mean + dispersion * mean**2``; ``means_of`` gives the means of some spots."""
+    return sparse.vstack(list(counts_in_chunks(means_of, n_spots, dispersion, rng, n_jobs)), format="csr")
+
+
+def counts_in_chunks(
+    means_of: Callable[[slice], FloatArray], n_spots: int, dispersion: FloatArray, rng: np.random.Generator, n_jobs: int
+) -> Iterator[sparse.csr_matrix]:
+    """The same counts, a few consecutive spots at a time."""
     step = max(_CHUNK_ENTRIES // len(dispersion), 1)
     starts = range(0, n_spots, step)
     dispersion = np.maximum(dispersion, LEAST_DISPERSION)
@@ -27,7 +34,7 @@ def draw_counts(
     def draw(start: int) -> sparse.csr_matrix:
         return _draw_chunk(means_of(slice(start, start + step)), dispersion, np.random.default_rng([entropy, start]))
 
-    return sparse.vstack(list(thread_map(draw, starts, n_jobs)), format="csr")
+    return thread_map(draw, starts, n_jobs)
 
 
 def _draw_chunk(means: FloatArray, dispersion: FloatArray, rng: np.random.Generator) -> sparse.csr_matrix:

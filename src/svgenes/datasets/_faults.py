@@ -1,13 +1,17 @@
 """What measuring does to a tissue: molecules in the wrong cell, a background, and errors of deconvolution."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
 from svgenes._space.neighbors import nearest_neighbors
+from svgenes._stats.blocks import entry_owners
 from svgenes._types import FloatArray, IntArray
 from svgenes.datasets._counts import draw_counts
+from svgenes.datasets._parts import Part, consecutive, summed
 from svgenes.datasets._scaffold import Scaffold, numbered
 from svgenes.datasets._tissue import Sites, smooth_field
 from svgenes.datasets._truth import FLAT
@@ -21,38 +25,42 @@ _N_CONTROLS = 40
 
 
 def spilled(
-    counts: sparse.csr_matrix, coords: FloatArray, types: IntArray, share: float, rng: np.random.Generator, n_jobs: int
-) -> tuple[sparse.csr_matrix, FloatArray]:
-    """One section after each molecule has moved to a neighbour with this chance, and each cell's foreign molecules."""
-    n_spots = counts.shape[0]
-    if n_spots < 2:
-        return counts, np.zeros(n_spots)
-    neighbors = nearest_neighbors(coords, len(_REACH), n_jobs)
+    parts: Iterable[Part], neighbors: IntArray, share: float, rng: np.random.Generator
+) -> Iterator[tuple[Part, IntArray]]:
+    """One section after each molecule has moved to a neighbour with this chance, and the cell that each row is from."""
     reach = _REACH[: neighbors.shape[1]] / _REACH[: neighbors.shape[1]].sum()
-    kept, moves, foreign = counts.copy(), [], np.zeros(n_spots)
-    for start in range(0, n_spots, _CHUNK_SPOTS):
-        bounds = counts.indptr[start : start + _CHUNK_SPOTS + 1]
-        entries = slice(bounds[0], bounds[-1])
-        lost = rng.binomial(counts.data[entries].astype(np.int64), share)
-        kept.data[entries] -= lost
-        source = np.arange(start, start + len(bounds) - 1).repeat(np.diff(bounds)).repeat(lost)
-        target = neighbors[source, rng.choice(len(reach), len(source), p=reach)]
-        moves.append((target, counts.indices[entries].repeat(lost)))
-        foreign += np.bincount(target, types[source] != types[target], n_spots)
-    kept.eliminate_zeros()
-    targets, genes = map(np.concatenate, zip(*moves))
-    return kept + sparse.csr_matrix((np.ones(len(genes), counts.dtype), (targets, genes)), counts.shape), foreign
+    for rows, counts in parts:
+        if not len(reach):
+            yield (rows, counts), rows
+            continue
+        kept, lost = counts.copy(), rng.binomial(counts.data.astype(np.int64), share)
+        kept.data -= lost
+        kept.eliminate_zeros()
+        yield (rows, kept), rows
+        cells = entry_owners(counts).repeat(lost)
+        ways = rng.choice(len(reach), len(cells), p=reach) * len(rows) + cells
+        molecules = np.ones(len(ways), counts.dtype), (ways, counts.indices.repeat(lost))
+        moved = sparse.csr_matrix(molecules, (len(reach) * len(rows), counts.shape[1]))
+        yield (neighbors[rows].T.ravel(), moved), np.tile(rows, len(reach))
+
+
+def within_reach(coords: FloatArray, n_jobs: int) -> IntArray:
+    """The neighbours to which each cell's molecules can stray."""
+    return nearest_neighbors(coords, len(_REACH), n_jobs) if len(coords) > 1 else np.empty((len(coords), 0), int)
 
 
 def add_spillover(tissue: Scaffold, share: float, rng: np.random.Generator, n_jobs: int) -> None:
     """Move molecules within each section, and record the share of each cell's counts that other types made."""
     adata = tissue.adata
     types = adata.obs["cell_type"].cat.codes.to_numpy() if tissue.fitted is None else np.arange(adata.n_obs)
-    rows = [np.flatnonzero(tissue.section == number) for number in range(tissue.n_sections)]
-    parts = [spilled(adata.X[own], adata.obsm["spatial"][own], types[own], share, rng, n_jobs) for own in rows]
-    back = np.argsort(np.concatenate(rows))
-    adata.X = sparse.vstack([counts for counts, _ in parts], format="csr")[back]
-    foreign = np.concatenate([foreign for _, foreign in parts])[back]
+    parts, foreign = [], np.zeros(adata.n_obs)
+    for own in (np.flatnonzero(tissue.section == number) for number in range(tissue.n_sections)):
+        chunks = consecutive(adata.X[own[start : start + _CHUNK_SPOTS]] for start in range(0, len(own), _CHUNK_SPOTS))
+        for (rows, counts), origins in spilled(chunks, within_reach(adata.obsm["spatial"][own], n_jobs), share, rng):
+            parts.append((own[rows], counts))
+            is_foreign = types[own[rows]] != types[own[origins]]
+            np.add.at(foreign, own[rows], is_foreign * counts.sum(axis=1, dtype=float).A1)
+    adata.X = summed(parts, adata.n_obs)
     adata.obs["contamination"] = foreign / np.maximum(np.asarray(adata.X.sum(axis=1)).ravel(), 1)
 
 

@@ -1,9 +1,10 @@
 """Null copies of a tissue in which no gene has a pattern of its own, but one fault of the measurement remains."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from svgenes._engine.all_genes import AllGenes
 from svgenes._model.source import SectionData
@@ -11,8 +12,9 @@ from svgenes._read.layout import Spots
 from svgenes._read.study import Inputs
 from svgenes._tools.background import Background
 from svgenes._types import FloatArray
-from svgenes.datasets._faults import miscounted, spilled
+from svgenes.datasets._faults import miscounted, spilled, within_reach
 from svgenes.datasets._flat import fit_flat, redraw_pieces
+from svgenes.datasets._parts import Part, batched
 from svgenes.datasets._tissue import sites_of
 from svgenes.methods.cell_type._census import Census, cells_by_type
 from svgenes.methods.cell_type._ownership import can_unmix
@@ -36,7 +38,7 @@ def possible_faults(study: Inputs, spots: Spots) -> list[str]:
     return [fault for fault, is_allowed in zip(FAULTS, allowed) if is_allowed]
 
 
-def redraw_faulty(fault: str, study: Inputs, spots: Spots, rng: np.random.Generator, n_jobs: int) -> sparse.csr_matrix:
+def redraw_faulty(fault: str, study: Inputs, spots: Spots, rng: np.random.Generator, n_jobs: int) -> Any:
     """New counts for the whole table."""
     redraw = {SPILLOVER: _with_spillover, BACKGROUND: _with_background, PROPORTION_ERROR: _with_errors}[fault]
     return redraw_pieces(study, lambda piece: redraw(piece, study, spots.proportions, rng, n_jobs))
@@ -44,7 +46,7 @@ def redraw_faulty(fault: str, study: Inputs, spots: Spots, rng: np.random.Genera
 
 def _with_spillover(
     piece: SectionData, study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
-) -> sparse.csr_matrix:
+) -> Iterator[Part]:
     """Each type's pure profile, from which molecules stray at the section's own rate."""
     model, section = fit_flat(piece, study, proportions, n_jobs), piece.section
     present, types = np.unique(model.exposure.argmax(axis=1), return_inverse=True)
@@ -56,12 +58,13 @@ def _with_spillover(
             leak = Spillover.of(section, types, census).leak
             model.rates[present] = np.maximum(np.linalg.solve(leak.mixing, model.rates[present]), 0)
             rate = leak.common_rate
-    return spilled(model.draw(rng, n_jobs), section.coords, types, rate, rng, n_jobs)[0]
+    neighbors = within_reach(section.coords, n_jobs)
+    return (part for part, _ in spilled(batched(model.draw(rng, n_jobs)), neighbors, rate, rng))
 
 
 def _with_background(
     piece: SectionData, study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
-) -> sparse.csr_matrix:
+) -> Iterator[Part]:
     """As many of each gene's counts as the average control probe has follow the map of the controls."""
     model, controls = fit_flat(piece, study, proportions, n_jobs), piece.section.controls
     background = None if controls is None else Background.of(controls, model.exposure.sum(axis=1), None)
@@ -75,7 +78,7 @@ def _with_background(
 
 def _with_errors(
     piece: SectionData, study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
-) -> sparse.csr_matrix:
+) -> Iterator[Part]:
     """Counts that follow other proportions than the method is given."""
     model, section = fit_flat(piece, study, proportions, n_jobs), piece.section
     depth = model.exposure.sum(axis=1, keepdims=True)

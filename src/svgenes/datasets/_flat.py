@@ -1,26 +1,29 @@
 """The model in which a gene has no pattern of its own: it follows depth, and the cell types if they are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from svgenes._engine.executor import map_blocks
+from svgenes._matrix.matrix import is_on_disk
 from svgenes._model.source import GeneSource, SectionData
 from svgenes._read.study import Inputs
 from svgenes._stats.blocks import gene_sums
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
-from svgenes.datasets._counts import LEAST_DISPERSION, draw_counts
+from svgenes.datasets._counts import LEAST_DISPERSION, counts_in_chunks
+from svgenes.datasets._parts import Part, consecutive, summed, summed_on_disk
 
 _GREATEST_DISPERSION = 100.0
 _RATE_STEPS = 200
+_DENSE_BLOCK = 2**21
 
 
 def blocks_of(source: GeneSource, wanted: BoolArray, n_rows: int) -> list[IntArray]:
     """The wanted genes that a section detects, in blocks that are small when dense."""
     genes = np.flatnonzero(wanted & (source.n_nonzero > 0))
-    size = int(np.clip(2**21 // n_rows, 1, 1024))
+    size = int(np.clip(_DENSE_BLOCK // n_rows, 1, 1024))
     return [genes[start : start + size] for start in range(0, len(genes), size)]
 
 
@@ -39,26 +42,22 @@ class FlatModel:
     rates: FloatArray
     dispersion: FloatArray
 
-    def draw(self, rng: np.random.Generator, n_jobs: int) -> sparse.csr_matrix:
+    def draw(self, rng: np.random.Generator, n_jobs: int) -> Iterator[Part]:
         """Spots x genes of counts."""
-        n_spots = len(self.exposure)
-        return draw_counts(lambda spots: self.exposure[spots] @ self.rates, n_spots, self.dispersion, rng, n_jobs)
+        shape = len(self.exposure), self.dispersion
+        return consecutive(counts_in_chunks(lambda spots: self.exposure[spots] @ self.rates, *shape, rng, n_jobs))
 
 
-def redraw_flat(
-    study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int
-) -> sparse.csr_matrix:
+def redraw_flat(study: Inputs, proportions: FloatArray | None, rng: np.random.Generator, n_jobs: int) -> Any:
     """New counts for the whole table, each piece from its own fit."""
     return redraw_pieces(study, lambda piece: fit_flat(piece, study, proportions, n_jobs).draw(rng, n_jobs))
 
 
-def redraw_pieces(study: Inputs, redraw: Callable[[SectionData], sparse.csr_matrix]) -> sparse.csr_matrix:
-    """Put each piece's new counts in their rows of the table. Rows outside the pieces are empty."""
-    drawn = [redraw(piece) for piece in study.pieces if piece.section.n_spots]
-    rows = np.concatenate([piece.section.rows for piece in study.pieces])
-    source = np.full(len(study.layout.used), len(rows))
-    source[rows] = np.arange(len(rows))
-    return sparse.vstack([*drawn, sparse.csr_matrix((1, len(study.genes)), dtype=np.float32)], format="csr")[source]
+def redraw_pieces(study: Inputs, redraw: Callable[[SectionData], Iterator[Part]]) -> Any:
+    """Put each piece's new counts in their rows of the table. They are on disk if the user's own are."""
+    pieces, layout = [piece for piece in study.pieces if piece.section.n_spots], study.layout
+    parts = ((piece.section.rows[spots], counts) for piece in pieces for spots, counts in redraw(piece))
+    return (summed_on_disk if is_on_disk(layout.table, layout.selection.layer) else summed)(parts, len(layout.used))
 
 
 def _depth_of(piece: SectionData, study: Inputs) -> FloatArray:

@@ -185,7 +185,8 @@ def _draw(
 ) -> sparse.csr_matrix:
     """A spot's mean is depth x rate x (1 + share x (fold - 1)), the share being that of the cells with the pattern."""
     sites, spatial, section = tissue.sites, tissue.spatial, tissue.section
-    excess = np.expm1(planted.log_fold * strengths.astype(np.float32)[sites.section], order="C")
+    excess = strengths.astype(np.float32)[sites.section]
+    np.expm1(np.multiply(excess, planted.log_fold, out=excess), out=excess)
     depth = tissue.depth.astype(np.float32)
     # The last column, which a cell type of -1 selects, stands for all cells.
     shares = np.ones((len(depth), 1), np.float32)
@@ -196,8 +197,8 @@ def _draw(
     means = tissue.means.astype(np.float32)
     exposure = np.column_stack([np.bincount(sites.of_spot, depth * share) for share in shares.T])
     for number in range(tissue.n_sections):
-        own = sites.section == number
-        added = (exposure[own].T @ excess[own])[planted.cell_type, np.arange(len(spatial))]
+        own = slice(*np.searchsorted(sites.section, [number, number + 1]))
+        added = np.einsum("st,sg->tg", exposure[own], excess[own])[planted.cell_type, np.arange(len(spatial))]
         means[number, spatial] /= 1 + added / exposure[own, -1].sum()
 
     def means_of(spots: slice) -> FloatArray:

@@ -1,6 +1,8 @@
 """A short list of a run's genes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -20,14 +22,16 @@ from svgenes._results.run import Run
 from svgenes._results.store import read_run
 from svgenes._runtime.messages import report
 from svgenes._stats.blocks import with_values
-from svgenes._tools.distinct import CURVE_POWER, MAP_POWER, curve_variance, distinct_first, shared_variance
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.distinct import CURVE_POWER, MAP_POWER, curve_variance, distinct_first
+from svgenes._tools.patches import SharedPatterns
 from svgenes._types import Block, IntArray
 from svgenes.get._results import results
-from svgenes.methods import Section
 
 _MOST_CANDIDATES = 1500
 #: A group's only call may be a false one, which should not displace another group's firm ones.
 _FIRM_PADJ = 0.01
+_already_read: ContextVar[list[Inputs]] = ContextVar("already_read")
 
 
 def top(
@@ -153,10 +157,22 @@ def _take_turns(lists: Sequence[pd.DataFrame], n_genes: int) -> pd.DataFrame:
     return together.drop_duplicates("position", ignore_index=True)[:n_genes]
 
 
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Let the short lists of one run share their pass over the matrix. The object must not change meanwhile."""
+    token = _already_read.set([])
+    try:
+        yield
+    finally:
+        _already_read.reset(token)
+
+
 def _read_as_run(data: Data, run: Run, table_key: str | None) -> Inputs:
     """The run's values, in a piece for each section and group."""
     selection = replace(run.info.selection, table_key=table_key, mask_var=None, covariates=None, domain_key=None)
-    return read_inputs(_by_main_type(read_spots(data, replace(selection, features=features_of(run)))))
+    if not (read := _already_read.get([])):
+        read.append(read_inputs(_by_main_type(read_spots(data, replace(selection, features=features_of(run))))))
+    return read[0]
 
 
 def _by_main_type(spots: Spots) -> Spots:
@@ -180,16 +196,15 @@ def _distinct(inputs: Inputs, group: str | None, rows: pd.DataFrame, n_genes: in
     candidates = rows["position"].to_numpy()[:_MOST_CANDIDATES]
     ascending = np.sort(candidates)
 
-    def parts() -> Iterator[tuple[Section, Block]]:
-        for piece in pieces:
-            with piece.open() as source:
-                block = source.read(ascending)
-            # A gene that was not measured in this section has no pattern here.
-            yield piece.section, with_values(block, np.nan_to_num(block.data, posinf=0, neginf=0))
-
-    covariance, error = shared_variance(parts())
+    chosen = (ChosenGenes(piece.section, piece.open, ascending).changed(_measured) for piece in pieces)
+    patterns = SharedPatterns.of(chosen)
     order = np.searchsorted(ascending, candidates)
     # Values that are not counts have units of their own, so their variances cannot be compared.
     power = MAP_POWER if pieces[0].section.is_counts else 0
-    taken = distinct_first(covariance[order][:, order], error[order], n_genes, power)
+    taken = distinct_first(patterns.products[np.ix_(order, order)], patterns.error[order], n_genes, power)
     return pd.concat([rows.iloc[taken], rows.iloc[_MOST_CANDIDATES:]])
+
+
+def _measured(block: Block, genes: IntArray) -> Block:
+    """A gene that was not measured in a section has no pattern there."""
+    return with_values(block, np.nan_to_num(block.data, posinf=0, neginf=0))

@@ -1,16 +1,19 @@
 """AnnData and SpatialData on disk."""
 
 import io
-import shutil
 import warnings
 from pathlib import Path
+from typing import Any
 
 import anndata
 import h5py
+import numpy as np
+import zarr
 from anndata import AnnData
 
 from svgenes._read.container import is_spatialdata, table_of
 from svgenes._read.selection import Data
+from svgenes.io import _lazy
 from svgenes.io._destination import replacing
 
 
@@ -19,18 +22,36 @@ def is_zarr(path: Path) -> bool:
     return (path / ".zgroup").is_file() or (path / "zarr.json").is_file()
 
 
-def read_zarr(path: Path) -> Data:
-    """The AnnData or the SpatialData in a Zarr store."""
+def read_h5ad(path: Path, *, lazily: bool) -> AnnData:
+    """With ``lazily``, large matrices stay in the file."""
+    with open_hdf5(path) as file:
+        if lazily and _lazy.is_large(file):
+            return _lazy.opened(file)
+    return anndata.read_h5ad(path)
+
+
+def read_zarr(path: Path, *, lazily: bool) -> Data:
+    """The AnnData or the SpatialData in a Zarr store. With ``lazily``, large matrices stay there."""
     if (path / "obs").is_dir():
-        return anndata.read_zarr(path)
+        group = zarr.open_group(path, mode="r")
+        return _lazy.opened(group) if lazily and _lazy.is_large(group) else anndata.read_zarr(path)
     if not (path / "tables").is_dir():
         raise ValueError(f"{path} is not the Zarr store of an AnnData, or of a SpatialData with a table.")
     import spatialdata
 
+    tables = dict(zarr.open_group(path / "tables", mode="r").groups()) if lazily else {}
     with warnings.catch_warnings():
         # Advice for those who would write to the store, which is only read here.
         warnings.filterwarnings("ignore", "SpatialData is not stored in the most current format")
-        return spatialdata.read_zarr(path)
+        if not any(map(_lazy.is_large, tables.values())):
+            return spatialdata.read_zarr(path)
+        sdata = spatialdata.read_zarr(path, selection=("images", "labels", "points", "shapes"))
+    for name, group in tables.items():
+        table = _lazy.opened(group)
+        if (link := table.uns.get("spatialdata_attrs")) is not None:  # As spatialdata's own reader restores it.
+            link |= {key: np.asarray(link.get(key)).tolist() for key in ("region", "region_key", "instance_key")}
+        sdata.tables[name] = table
+    return sdata
 
 
 def open_hdf5(path: Path) -> h5py.File:
@@ -64,13 +85,35 @@ def write_container(data: Data, path: Path, table_key: str | None) -> None:
 
 
 def _write_h5ad(table: AnnData, path: Path) -> None:
-    # After a failed write, as on a full disk, HDF5 cannot close its file and crashes Python. So it writes to memory.
     table.strings_to_categoricals()
-    content = io.BytesIO()
-    with h5py.File(content, "w") as file:
+    with _PatientFile(path, "w+") as stream, h5py.File(stream, "w") as file:
         anndata.io.write_elem(file, "/", table)
         if table.raw is None:
             file.pop("raw", None)  # As write_h5ad leaves it out; older versions cannot read an empty one.
-    content.seek(0)
-    with path.open("wb") as stream:
-        shutil.copyfileobj(content, stream)
+
+
+class _PatientFile(io.FileIO):
+    """Raises a failure to write only on exit. HDF5, told of a full disk, cannot close its file and crashes Python."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        whole = rest = memoryview(content).cast("B")
+        while rest and self.failure is None:
+            try:
+                rest = rest[super().write(rest) :]
+            except OSError as error:
+                self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return size or 0
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self.failure is not None:
+            raise self.failure

@@ -18,7 +18,8 @@ _SEPARATORS = "\t;,| "
 _HEAD, _LONG_LINE = 60, 20_000
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-_GROUPED_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_BELOW_THOUSAND = re.compile(r"[-+]?\d{1,3}")
 
 
 @contextmanager
@@ -111,11 +112,18 @@ def _is_comment(row: list[str]) -> bool:
 
 def _decimal_mark(path: Path, rows: list[list[str]]) -> str:
     with_comma = [field for row in rows for field in row if "," in field and _DECIMAL_COMMA.fullmatch(field)]
-    if with_comma and all(_GROUPED_OR_DECIMAL.fullmatch(field) for field in with_comma):
-        raise ValueError(
-            f"{path}: the comma in {with_comma[0]!r} may mark decimals or thousands. "
-            "Save the table with decimal points and without thousands separators."
-        )
+    with_point = [field for row in rows for field in row if "." in field and _NUMBER.fullmatch(field)]
+    # Three decimals are common with a point, so they raise doubt only in a column that also has small whole numbers.
+    is_mixed = any(
+        any(map(_BELOW_THOUSAND.fullmatch, column)) and any(map(_GROUPED_OR_DECIMAL.fullmatch, column))
+        for column in (zip(*rows) if with_point else ())
+    )
+    for mark, fields in (("comma", with_comma), ("point", with_point if is_mixed else [])):
+        if fields and all(map(_GROUPED_OR_DECIMAL.fullmatch, fields)):
+            raise ValueError(
+                f"{path}: the {mark} in {fields[0]!r} may mark decimals or thousands. "
+                "Save the table with decimal points and without thousands separators."
+            )
     return "," if with_comma else "."
 
 

@@ -13,6 +13,7 @@ from scipy import sparse
 from scipy.io import mmread
 
 from svgenes._types import Array
+from svgenes.io import _lazy
 from svgenes.io._containers import holds_anndata, open_hdf5
 from svgenes.io._delimited import TextTable, open_text
 from svgenes.io._sample import Sample, as_names, files_ending, labelled
@@ -31,7 +32,7 @@ def read_matrix(sample: Sample) -> AnnData:
     elif ".mtx" in path.suffixes:
         adata = _read_matrix_market(sample)
     else:
-        adata, protein_scale = _read_10x_hdf5(path)
+        adata, protein_scale = _read_10x_hdf5(path, lazily=sample.lazily)
     if (
         "feature_types" in adata.var
         and (is_protein := adata.var["feature_types"].isin(_PROTEIN_TYPES).to_numpy()).any()
@@ -43,20 +44,20 @@ def read_matrix(sample: Sample) -> AnnData:
     return adata
 
 
-def _read_10x_hdf5(path: Path) -> tuple[AnnData, float]:
+def _read_10x_hdf5(path: Path, *, lazily: bool) -> tuple[AnnData, float]:
     # scanpy reads this format too, but importing it takes several times as long as reading a section.
     if holds_anndata(path):
         raise ValueError(f"{path} holds an AnnData and not a 10x count matrix.")
     with open_hdf5(path) as file:
         group, features = file["matrix"], file["matrix/features"]
-        arrays = group["data"].astype(np.float32)[:], group["indices"][:], group["indptr"][:]
-        adata = labelled(
-            sparse.csr_matrix(arrays, shape=tuple(group["shape"][:][::-1])),
-            group["barcodes"][:],
-            features["name"][:],
-            gene_ids=as_names(features["id"][:]),
-            feature_types=as_names(features["feature_type"][:]),
-        )
+        (n_genes, n_spots), kinds = group["shape"][:].tolist(), as_names(features["feature_type"][:])
+        # Proteins are split off in memory.
+        if lazily and group["data"].size > _lazy.MOST_LOADED and not kinds.isin(_PROTEIN_TYPES).any():
+            matrix = _lazy.lazy_10x_counts(path, group["indptr"][:], n_genes)
+        else:
+            matrix = _lazy.rows_of_10x(group, 0, n_spots)
+        names = group["barcodes"][:], features["name"][:]
+        adata = labelled(matrix, *names, gene_ids=as_names(features["id"][:]), feature_types=kinds)
         return adata, float(file.attrs.get("protein_scaling_factor", 1))
 
 

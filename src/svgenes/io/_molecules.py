@@ -15,11 +15,11 @@ from scipy import sparse
 
 from svgenes._checks import require_number
 from svgenes._read.container import is_spatialdata
+from svgenes._read.coordinates import named_axes
 from svgenes._read.vocabulary import squeezed
 from svgenes._types import Array, FloatArray, IntArray
 from svgenes.io._containers import open_hdf5
 from svgenes.io._delimited import TextTable
-from svgenes.io._plain import named_axes
 from svgenes.io._sample import as_names, describe_source, labelled
 
 _GENE_COLUMNS = ("featurename", "target", "genename", "gene", "geneid", "genesymbol", "genes", "feature", "name")
@@ -114,7 +114,7 @@ def sum_into_bins(molecules: Any, size: float | None) -> tuple[AnnData, str | No
 
 def holds_molecules(columns: Iterable[str]) -> bool:
     """Whether a table with these columns lists molecules."""
-    return bool(named_axes(columns)) and _named(columns, _GENE_COLUMNS) is not None
+    return any(named_axes(columns)) and _named(columns, _GENE_COLUMNS) is not None
 
 
 def _named(columns: Iterable[Any], names: Iterable[str]) -> Any:
@@ -160,7 +160,7 @@ class Reader:
     def _roles(self, columns: Iterable[Any], gene: str | None = None) -> dict[Any, str]:
         """What each of the needed columns holds."""
         columns = list(columns)
-        axes, gene = named_axes(columns), gene or _named(columns, _GENE_COLUMNS)
+        axes, gene = next(named_axes(columns), []), gene or _named(columns, _GENE_COLUMNS)
         if not axes or gene is None:
             raise ValueError(f"A table of molecules needs the columns gene, x and y, and this has {columns[:20]}.")
         self.unit = _UNITS.get(axes[0])

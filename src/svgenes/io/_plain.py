@@ -4,44 +4,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-import anndata
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._read.vocabulary import squeezed
-from svgenes.io._containers import holds_anndata
+from svgenes._read.coordinates import named_axes
+from svgenes.io._containers import holds_anndata, read_h5ad
 from svgenes.io._delimited import TextTable, read_frame
 from svgenes.io._matrices import read_count_table, read_matrix
 from svgenes.io._sample import Sample, as_names, labelled
 
 #: The columns of Space Ranger's positions, which had no header before version 2.
 SPACE_RANGER_COLUMNS = ("barcode", "in_tissue", "array_row", "array_col", "pxl_row_in_fullres", "pxl_col_in_fullres")
-#: Names of coordinates, in lower case and without punctuation. Those of a whole slide come before a field's own.
-_AXES = (
-    ("centerxglobalpx", "centeryglobalpx"),
-    ("xglobalpx", "yglobalpx"),
-    ("globalx", "globaly"),
-    ("pxlcolinfullres", "pxlrowinfullres"),
-    ("imagecol", "imagerow"),
-    ("pixelx", "pixely", "pixelz"),
-    ("xcentroid", "ycentroid", "zcentroid"),
-    ("centroidx", "centroidy", "centroidz"),
-    ("centerx", "centery", "centerz"),
-    ("xlocation", "ylocation"),
-    ("xcoord", "ycoord", "zcoord"),
-    ("spatial1", "spatial2", "spatial3"),
-    ("sdimx", "sdimy", "sdimz"),
-    ("x", "y", "z"),
-    ("xum", "yum", "zum"),
-    ("xµm", "yµm", "zµm"),
-)
-
-
-def named_axes(columns: Any) -> list[Any]:
-    """The columns that hold x, y and perhaps z, going by their names; empty if there are none."""
-    by_name = {squeezed(name): name for name in columns}
-    axes = next((axes for axes in _AXES if axes[0] in by_name and axes[1] in by_name), ())
-    return [by_name[axis] for axis in axes if axis in by_name]
 
 
 def read_plain(sample: Sample, positions: "Path | pd.DataFrame") -> AnnData:
@@ -52,11 +25,11 @@ def read_plain(sample: Sample, positions: "Path | pd.DataFrame") -> AnnData:
         source, spots = str(positions), read_frame(positions, text=True)
     if list(spots.columns) == list(range(len(SPACE_RANGER_COLUMNS))) and spots[1].isin([0, 1]).all():
         spots.columns = list(SPACE_RANGER_COLUMNS)
-    axes = named_axes(spots.columns)
+    axes = next(named_axes(spots.columns), [])
 
     if sample.counts.is_dir() or ".mtx" in sample.counts.suffixes or sample.counts.suffix.lower() in (".h5", ".h5ad"):
         is_anndata = sample.counts.suffix.lower() in (".h5", ".h5ad") and holds_anndata(sample.counts)
-        adata = anndata.read_h5ad(sample.counts) if is_anndata else read_matrix(sample)
+        adata = read_h5ad(sample.counts, lazily=sample.lazily) if is_anndata else read_matrix(sample)
         _, column, names = _match(spots.drop(columns=axes), {"rows": adata.obs_names}, sample.counts, source)
     else:
         table = TextTable.of(sample.counts)

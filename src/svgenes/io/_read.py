@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-import anndata
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -17,7 +17,7 @@ from svgenes._read.layout import read_layout
 from svgenes._read.platforms import UNIT_KEY, UNKNOWN_UNIT
 from svgenes._read.selection import Data, Selection
 from svgenes.io import _vendors
-from svgenes.io._containers import holds_anndata, is_zarr, read_zarr
+from svgenes.io._containers import holds_anndata, is_zarr, read_h5ad, read_zarr
 from svgenes.io._delimited import TextTable
 from svgenes.io._images import image_entry
 from svgenes.io._molecules import bin_molecules, holds_molecules
@@ -110,15 +110,16 @@ def read_data(
     *,
     positions: str | PathLike[str] | pd.DataFrame | None = None,
     bin_size: float | None = None,
+    lazily: bool = False,
 ) -> Data:
-    """As :func:`read`, but a SpatialData stays one."""
+    """As :func:`read`, but a SpatialData stays one. With ``lazily``, a large matrix in HDF5 or Zarr stays there."""
     path = _existing(path)
     if bin_size is not None:
         require_number("bin_size", bin_size)
     if path.is_dir() and is_zarr(path) and positions is None:
         _refuse_bin_size(bin_size, path)
-        return read_zarr(path)
-    sample = _sample_at(path, bin_size)
+        return read_zarr(path, lazily=lazily)
+    sample = replace(_sample_at(path, bin_size), lazily=lazily)
     counts, ending = sample.counts, _ending_of(sample.counts)
     if positions is None and ending in _STEREOSEQ:
         return _vendors.read_stereoseq(sample, bin_size)
@@ -130,7 +131,7 @@ def read_data(
         adata = read_plain(sample, positions if isinstance(positions, pd.DataFrame) else _existing(positions))
         return describe_source(adata, "Tables of counts and positions", None, sample.notes)
     if counts.suffix.lower() in (".h5", ".h5ad", ".hdf5") and holds_anndata(counts):
-        return anndata.read_h5ad(counts)
+        return read_h5ad(counts, lazily=lazily)
     if ending in _READERS:
         return _READERS[ending](sample)
     if counts.suffix.lower() == ".h5" and sample.is_alone and (counts.parent / "spatial").is_dir():

@@ -48,6 +48,8 @@ class Sample:
     prefix: str = ""
     #: Whether the folder has no other file of its kind, so that any file beside it must belong to it.
     is_alone: bool = True
+    #: Whether a large matrix is to stay in its file.
+    lazily: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -103,7 +105,8 @@ def _storable(column: pd.Series) -> Any:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy()
     # Categories of plain objects are the one form of text with gaps that every anndata version can save.
-    return as_labels(*pd.factorize(column.astype(object).map(str, na_action="ignore"), sort=True))
+    labels = column.astype(object).map(lambda value: str(value).strip(), na_action="ignore")
+    return as_labels(*pd.factorize(labels, sort=True))
 
 
 def labelled(matrix: Any, spots: Any, genes: Any, **gene_columns: Any) -> AnnData:

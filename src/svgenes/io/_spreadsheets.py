@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from xml.sax.saxutils import escape
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import numpy as np
@@ -16,7 +15,7 @@ import pyarrow.compute as pc
 from svgenes.io._destination import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", r"[\x00-\x08\x0b\x0c\x0e-\x1f\x{fffe}\x{ffff}]": "\ufffd"}
 #: Excel's limits: rows below the header, and characters in a sheet's name.
 _SHEET_ROWS, _SHEET_NAME = 1_048_575, 31
 
@@ -94,7 +93,9 @@ def _cells_xml(column: pd.Series) -> Any:
         cells = _joined('<c t="b"><v>' if pd.api.types.is_bool_dtype(column) else "<c><v>", text, "</v></c>")
     else:
         codes, labels = pd.factorize(column)
-        escaped = pa.array([escape(_NOT_XML.sub("\ufffd", str(label))) for label in labels], pa.large_string())
+        escaped = pa.array(list(map(str, labels)), pa.large_string())
+        for pattern, replacement in _ESCAPES.items():
+            escaped = pc.replace_substring_regex(escaped, pattern, replacement)
         text = escaped.take(pa.array(codes, mask=codes < 0))
         cells = _joined('<c t="inlineStr"><is><t xml:space="preserve">', text, "</t></is></c>")
     return cells.fill_null("<c/>")

@@ -15,6 +15,7 @@ from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
 from svgenes._results.run import Result
 from svgenes._runtime.messages import report
+from svgenes._tools.chosen import ChosenGenes
 from svgenes._tools.holdout import held_out
 from svgenes._tools.learned_axis import Patched, learn
 from svgenes._types import BoolArray, FloatArray, IntArray
@@ -125,11 +126,10 @@ def _patched(inputs: Inputs, genes: IntArray) -> tuple[IntArray, BoolArray, list
             genes = np.sort(genes[np.argsort(-source.n_nonzero[genes], kind="stable")[:_MOST_GENES]])
     drawing, whole, halves = [], [], []
     for piece in pieces:
-        with piece.open() as source:
-            block, section = source.read(genes), piece.section
+        chosen, section = ChosenGenes(piece.section, piece.open, genes), piece.section
         drawing.append(~held_out(section.coords))
-        whole.append(Patched.of(section, block, np.ones(section.n_spots, bool)))
-        halves.append(Patched.of(section, block, drawing[-1]))
+        whole.append(Patched.of(chosen, np.ones(section.n_spots, bool)))
+        halves.append(Patched.of(chosen, drawing[-1]))
     if not any(np.abs(section.residuals).max() > 1e-9 for section in halves):
         raise ValueError("The genes do not vary, so they draw no axis.")
     return np.concatenate([piece.section.rows for piece in pieces]), np.concatenate(drawing), whole, halves, genes

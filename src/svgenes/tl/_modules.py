@@ -1,19 +1,18 @@
 """Modules of genes that share a pattern."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from svgenes._call.call import Call
-from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.chosen_genes import detected_genes, in_sections, usable_genes
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Seed
 from svgenes._checks import require_number
-from svgenes._engine.all_genes import gene_blocks
-from svgenes._engine.executor import map_blocks
+from svgenes._engine.executor import sum_by_spot
 from svgenes._engine.run import MASKED
 from svgenes._engine.significance import SignificanceRule, rank_and_flag
 from svgenes._engine.tables import gene_table
@@ -22,8 +21,10 @@ from svgenes._read.annotations import as_labels, gene_positions
 from svgenes._read.selection import Data, LibraryKey, Mask, Selection, ValueKind
 from svgenes._read.study import Inputs
 from svgenes._results.run import Result
-from svgenes._tools.expression import Expression
-from svgenes._tools.modules import Patches, find_modules, pattern_vectors, unit_rows
+from svgenes._tools.chosen import ChosenGenes
+from svgenes._tools.expression import standardised
+from svgenes._tools.modules import find_modules, pattern_vectors, unit_rows
+from svgenes._tools.patches import Patches, SharedPatterns
 from svgenes._tools.smoothing import neighborhood_mean
 from svgenes._types import Block, FloatArray, IntArray
 from svgenes.methods._base import OK
@@ -31,7 +32,6 @@ from svgenes.methods._base import OK
 MODULE_KEY = "svg_module"
 _LEAST_GENES, _MOST_GENES = 20, 3000
 _MOST_GENES_GIVEN = 10_000
-_BLOCK = 256
 _MIN_GENES, _MIN_LIKENESS = 5, 0.6
 
 
@@ -132,22 +132,18 @@ class Modules(Tool):
         detected = detected_genes(call, inputs, least=least, most=_MOST_GENES)
         if len(detected) > _MOST_GENES_GIVEN:
             raise ValueError(f"mask_var selects {len(detected):,} genes; at most {_MOST_GENES_GIVEN:,} are grouped.")
-        sections, counts = read_sections(inputs, detected)
+        sections = in_sections(inputs, detected)
         call.advance(0.3)
-        profiles = []
-        for section, block in zip(sections, counts):
-            patches, parts = Patches.of(section), gene_blocks(np.arange(block.shape[1]), _BLOCK)
-            profiles.append(np.vstack(section.map(patches.profiles, (block[:, part] for part in parts))))
+        vectors = pattern_vectors(SharedPatterns.of(sections))
         call.advance(0.3)
-        labels, likeness = find_modules(pattern_vectors(np.concatenate(profiles, axis=2)), **vars(self))
+        labels, likeness = find_modules(vectors, **vars(self))
         call.advance(0.2)
 
-        members = labels[:, None] == np.arange(labels.max() + 1)
-        names = pd.Index([f"M{number + 1}" for number in range(members.shape[1])], dtype=object)
+        names = pd.Index([f"M{number + 1}" for number in range(labels.max() + 1)], dtype=object)
         maps = np.full((call.spots.table.n_obs, len(names)), np.nan, np.float32)
-        means = Expression.of(sections, counts, scaled=True).times(members / members.sum(axis=0))
-        for section, mean in zip(sections, means):
-            maps[section.rows] = neighborhood_mean(section.coords, n_jobs=section.n_jobs) @ mean
+        members = [replace(each, genes=detected[labels >= 0]) for each in sections]
+        for each in standardised(members) if len(names) else ():
+            _fill_maps(maps, each, labels[labels >= 0])
 
         codes = np.full(len(inputs.genes), -1)
         codes[detected] = labels
@@ -159,6 +155,17 @@ class Modules(Tool):
             var={var_key: genes["module"].array},
             obsm={f"{var_key}s": pd.DataFrame(maps, columns=names)},
         )
+
+
+def _fill_maps(maps: FloatArray, chosen: ChosenGenes, labels: IntArray) -> None:
+    """In a section's rows, put each module's mean, centred and smoothed."""
+    section = chosen.section
+    smooth = neighborhood_mean(section.coords, n_jobs=section.n_jobs)
+    with chosen.open() as source:
+        for module in range(maps.shape[1]):
+            genes = chosen.genes[labels == module]
+            mean = sum_by_spot(source, chosen.blocks(source, genes), section.n_spots, section.n_jobs) / len(genes)
+            maps[section.rows, module] = smooth @ (mean - mean.mean())
 
 
 @dataclass(frozen=True)
@@ -178,16 +185,14 @@ class Likeness(Tool):
         if not len(genes) or not inputs.roles.finite[known].all():
             raise ValueError("The known genes, and some of the others, must be finite and unmasked.")
         products, squares, reference_squares = np.zeros(len(genes)), np.zeros(len(genes)), 0.0
-        pieces = [piece for piece in inputs.pieces if piece.section.n_spots > 1]
-        for piece in pieces:
-            patches = Patches.of(piece.section)
-            with piece.open() as source:
-                reference = unit_rows(patches.profiles(source.read(known))).mean(axis=0)[::-1]
-                compare = partial(_products_with, patches, reference)
-                sums = np.hstack(list(map_blocks(compare, source, gene_blocks(genes, _BLOCK), call.n_jobs)))
+        sections = in_sections(inputs, genes)
+        for each in sections:
+            patches = Patches.of(each.section)
+            reference = unit_rows(np.vstack(list(replace(each, genes=known).map(patches.profiles)))).mean(axis=0)[::-1]
+            sums = np.hstack(list(each.map(partial(_products_with, patches, reference))))
             products, squares = products + sums[0], squares + sums[1]
             reference_squares += float((reference**2).sum())
-            call.advance(1 / len(pieces))
+            call.advance(1 / len(sections))
         if reference_squares == 0:
             raise ValueError("The genes in like do not vary, so they have no pattern to compare with.")
         varies = squares > 0

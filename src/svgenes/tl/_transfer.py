@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from svgenes._call.call import Call
-from svgenes._call.chosen_genes import detected_genes, read_sections, usable_genes
+from svgenes._call.chosen_genes import detected_genes, in_sections, usable_genes
 from svgenes._call.pipeline import Tool, run_tool
 from svgenes._call.request import Request, Seed
 from svgenes._model.questions import Question
@@ -110,8 +110,8 @@ class Transfer(Tool):
         if theirs.notes:
             report(f"svgenes, of the reference: {'; '.join(theirs.notes)}.")
         genes = _chosen_genes(source, theirs, call, ours)
-        known = [Neighborhoods.of(*pair) for pair in zip(*read_sections(theirs, genes["theirs"].to_numpy()))]
-        unknown = _in_order(ours, genes["ours"].to_numpy())
+        known = _in_order(theirs, genes["theirs"].to_numpy())
+        unknown = [Neighborhoods.of(each) for each in in_sections(ours, genes["ours"].to_numpy())]
         if known[0].section.is_counts != unknown[0].section.is_counts:
             raise ValueError(
                 "Only one of the two objects holds counts. Name the other's with layer or reference_layer."
@@ -151,7 +151,7 @@ class Transfer(Tool):
 
 def _chosen_genes(source: Call, theirs: Inputs, call: Call, ours: Inputs) -> pd.DataFrame:
     """Positions in both tables of the labels' markers, and of the data's own spatial genes, which mark new regions."""
-    shared = pd.concat({"theirs": _by_name(theirs), "ours": _by_name(ours)}, axis=1, join="inner").sort_values("theirs")
+    shared = pd.concat({"theirs": _by_name(theirs), "ours": _by_name(ours)}, axis=1, join="inner").sort_values("ours")
     if len(shared) < _LEAST_SHARED:
         raise ValueError(
             f"Only {len(shared)} usable genes have the same name in both objects. The names begin with "
@@ -170,9 +170,10 @@ def _chosen_genes(source: Call, theirs: Inputs, call: Call, ours: Inputs) -> pd.
 
 
 def _in_order(inputs: Inputs, genes: IntArray) -> list[Neighborhoods]:
-    """Genes can only be read in the table's order, which need not be the reference's."""
+    """Genes can only be read in the table's order, which need not be that of the other table."""
     ordered, places = np.unique(genes, return_inverse=True)
-    return [Neighborhoods.of(section, block[:, places]) for section, block in zip(*read_sections(inputs, ordered))]
+    sections = map(Neighborhoods.of, in_sections(inputs, ordered))
+    return [replace(each, values=each.values[:][:, places], sums=each.sums[places]) for each in sections]
 
 
 def _by_name(inputs: Inputs) -> pd.Series:

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from svgenes import __version__
 from svgenes._model.questions import Question
 from svgenes._results.run import Run
 from svgenes.methods._registry import DEFAULT_METHOD, classes_of
@@ -250,6 +249,8 @@ def negative_control(run: Run) -> str:
 def left_out(run: Run) -> list[str]:
     """What the main run inferred, and what it did not test."""
     notes = notes_of(run)
+    if "notes" not in run.params:
+        notes.append("An earlier version of svgenes made this run, and did not record what it inferred.")
     if "genes" in run.tables:
         genes = run.tables["genes"]
         status = genes["status"][~genes["control"]] if "control" in genes else genes["status"]
@@ -260,7 +261,7 @@ def left_out(run: Run) -> list[str]:
 
 def methods_paragraph(runs: Mapping[str, Run], source: str | None) -> str:
     """A description of every run, for a paper."""
-    used = sorted({run.info.version or __version__ for run in runs.values()})
+    used = sorted({run.info.version for run in runs.values()})
     text = [f"{source + ' data' if source else 'Data'} were analysed with svgenes {listed(used)}."]
     text += dict.fromkeys(_method_sentence(run) for run in runs.values())
     if any(run.info.method == DEFAULT_METHOD for run in runs.values()):
@@ -297,7 +298,7 @@ def _method_sentence(run: Run) -> str:
         drawn += ", in half of the spots, so that markers could be tested in the other half. "
     if not (info.ranks_genes and "genes" in run.tables):
         return f"We determined {info.question.asks or info.question.name} with {call}."
-    text = f"{drawn}We tested {info.question.asks}"
+    text = f"{drawn}We tested {info.question.asks or 'the genes'}"
     if info.groups_from and not drawn:
         text += f" (labels: {info.groups_from})"
     if info.joins_sections and "libraries" in run.tables:
@@ -319,4 +320,4 @@ def _cited(run: Run) -> str:
     except ValueError:  # A user's own method.
         return f"{run.info.title} ("
     info = next(iter(classes.values())).info
-    return f"{run.info.title} ({info.citation}; " if info.is_published else f"the {run.info.title.lower()} score test ("
+    return f"{run.info.title} ({info.citation}; " if info.is_published else f"the {info.name.lower()} score test ("
