@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,11 @@ from svgenes._call.fingerprint import fingerprint
 from svgenes._call.request import Request
 from svgenes._call.stored_depth import size_factors_of
 from svgenes._engine.run import Outcome, run_method
+from svgenes._engine.sections import unwatched
 from svgenes._engine.tables import build_tables
 from svgenes._read.selection import Selection
 from svgenes._read.study import Inputs
 from svgenes._results.run import NOT_STORED, Run
-from svgenes._types import BoolArray
 
 logger = logging.getLogger("svgenes")
 
@@ -32,8 +32,8 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
         logger.info("%s builds its own published graph.", info.key)
     outcomes = run_method(method, study.pieces, study.roles, request.permutations, advance)
     for other in study.others:
-        found = run_method(method, other.pieces, other.roles, request.permutations, lambda share: None)
-        outcomes = [_with_modality(*pair, other.roles.wanted) for pair in zip(outcomes, found)]
+        found = run_method(method, other.pieces, other.roles, request.permutations, unwatched)
+        outcomes = [ours.with_genes_of(theirs, other.roles.wanted) for ours, theirs in zip(outcomes, found)]
     for outcome in outcomes:
         if outcome.skipped:
             labels = (outcome.piece.library, outcome.piece.group)
@@ -57,17 +57,6 @@ def run_on_study(study: Inputs, request: Request, advance: Callable[[float], Non
         **study.choices,
     }
     return Run(params, tables | _descriptions(outcomes, study) | explained_tables(outcomes, study))
-
-
-def _with_modality(outcome: Outcome, other: Outcome, genes: BoolArray) -> Outcome:
-    """Put in the rows of another modality's features."""
-    columns = {}
-    for name, values in outcome.columns.items():
-        own = other.columns.get(name)
-        columns[name] = values.copy()
-        if own is not None and own.shape == values.shape:
-            columns[name][genes] = own[genes]
-    return replace(outcome, columns=columns)
 
 
 def recorded_selection(selection: Selection) -> dict[str, Any]:
@@ -107,5 +96,5 @@ def _descriptions(outcomes: Sequence[Outcome], study: Inputs) -> dict[str, pd.Da
 
 
 def _with_categories(table: pd.DataFrame) -> pd.DataFrame:
-    text = table.columns.difference(table.select_dtypes(["number", "bool"]).columns)
-    return table.astype(dict.fromkeys(text, "category"))
+    text = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biufc"]
+    return table.assign(**{name: table[name].astype("category") for name in text})

@@ -19,6 +19,7 @@ from svgenes._read.selection import FeatureKey, Selection
 from svgenes._read.study import Inputs, read_study
 from svgenes._results.run import Run
 from svgenes._results.store import read_runs
+from svgenes._runtime.reuse import reused
 from svgenes._runtime.threads import count_threads
 from svgenes._types import FloatArray, IntArray
 
@@ -30,7 +31,9 @@ def read_inputs(spots: Spots, needs: Needs | None = None, *, seed: int = 0, n_jo
     """Read the matrix and cut it into sections; by default with the values understood and the depth decided."""
     needs, read = needs or Needs(prefers_counts=True), partial(read_study, seed=seed, n_jobs=count_threads(n_jobs))
     if spots.selection.size_factors == "auto" and (needs.prefers_counts or needs.published):
-        read = partial(read, earlier=depth_of_more_genes(spots) or _depth_of_raw(spots, read))
+        given = (spots.table, spots.used, spots.coords, spots.libraries, spots.within)
+        earlier = depth_of_more_genes(spots) or reused("depth of raw", given, partial(_depth_of_raw, spots, read))
+        read = partial(read, earlier=earlier)
     return read(spots, needs) if spots.selection.features is None else read_feature_inputs(spots, needs, read)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from svgenes._engine.all_genes import AllGenes, gene_blocks
 from svgenes._engine.executor import map_blocks
+from svgenes._engine.geometry import shared_geometry
 from svgenes._engine.own_genes import only_own_genes
 from svgenes._engine.permutation import Permutations, effective_spots
 from svgenes._engine.sections import LINEAR_SPOTS, QUADRATIC_SPOTS, Advance, map_sections
@@ -52,6 +53,18 @@ class Outcome:
     #: What the method raised on single genes.
     errors: list[Exception] = field(default_factory=list)
 
+    def with_genes_of(self, other: "Outcome", genes: BoolArray) -> "Outcome":
+        """With the rows of these genes from another run on the same section, such as another modality's."""
+        columns, positions = dict(self.columns), np.flatnonzero(genes)
+        has_same_groups = self.piece.section.groups == other.piece.section.groups
+        for name, values in other.columns.items():
+            if name in columns and columns[name].shape == values.shape:
+                columns[name] = columns[name].copy()
+                columns[name][positions] = values[positions]
+            elif name not in columns and has_same_groups:
+                columns[name] = _spread(values[positions], positions, len(genes))
+        return replace(self, columns=columns)
+
 
 def run_method(
     method: Method,
@@ -92,13 +105,18 @@ def _run_or_skip(
 
 def _run_both(method: Method, piece: SectionData, roles: GeneRoles, n_perms: int | None, advance: Advance) -> Outcome:
     """With a misleading preprocessing of its own, a method gives its published statistic and, run again, its calls."""
-    if piece.published is None:
-        return _run_piece(method, piece, roles, n_perms, advance, dict)
-    half = partial(_scaled, advance, 0.5)
-    memo: dict[str, Any] | None = {} if np.array_equal(piece.section.rows, piece.published.section.rows) else None
-    first, piece = (replace(each, section=each.section.with_depth(memo=memo)) for each in (piece.published, piece))
-    published = _run_piece(method, first, roles, None, half, None).columns
-    return _run_piece(method, piece, roles, n_perms, half, partial(_with_published, published))
+    with shared_geometry(method, piece.section) as memo:
+        if (first := piece.published) is None:
+            return _run_piece(method, _with(piece, memo=memo), roles, n_perms, advance, dict)
+        half = partial(_scaled, advance, 0.5)
+        is_alike = np.array_equal(piece.section.rows, first.section.rows)
+        first = _with(first, memo=memo if is_alike else None, purpose="statistic")
+        to_show = partial(_with_published, _run_piece(method, first, roles, None, half, None).columns)
+        return _run_piece(method, _with(piece, memo=memo, purpose="calls"), roles, n_perms, half, to_show)
+
+
+def _with(piece: SectionData, **fields: Any) -> SectionData:
+    return replace(piece, section=piece.section.with_depth(**fields))
 
 
 def _with_published(published: Columns, adjusted: Columns) -> Columns:

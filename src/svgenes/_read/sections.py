@@ -13,7 +13,7 @@ from svgenes._read.images import read_histology
 from svgenes._read.layout import SectionRows, Spots
 from svgenes._read.needs import Needs
 from svgenes._read.values import Values
-from svgenes._space.order import lower_corner, spatial_order
+from svgenes._space.order import from_zero, spatial_order
 from svgenes._stats.design import orthonormal_basis
 from svgenes._types import Array, FloatArray, Graph, IntArray
 
@@ -55,7 +55,7 @@ class SectionReader:
         coords, depth = layout.coords_of(rows), np.empty(0)
         if len(rows):
             order = spatial_order(coords)
-            rows, coords = rows[order], coords.take(order, axis=0) - lower_corner(coords)
+            rows, coords = rows[order], from_zero(coords.take(order, axis=0))
             depth = size_factors[rows]
             if values.is_counts and (total := summary.totals[rows].sum()) > 0:
                 depth *= total / depth.sum()

@@ -26,6 +26,7 @@ from svgenes._read.recorded_depth import RecordedDepth, depth_of_dropped_genes
 from svgenes._read.sections import SectionReader
 from svgenes._read.selection import ValueKind
 from svgenes._read.values import Values, as_given, require_counts, understand_values
+from svgenes._runtime.reuse import reused
 from svgenes._tools.tiles import Tiles
 from svgenes._types import BoolArray, FloatArray
 
@@ -111,8 +112,9 @@ class _Modality:
         return Inputs(layout, matrix, layout.table.var_names.astype(str), roles, pieces, choices, list(self.notes))
 
     def _matrix(self, used: BoolArray) -> Matrix:
-        layout = self.reader.layout
-        return read_matrix(layout.table, layout.selection.layer, used, ~self.counted, self.reader.n_jobs)
+        table, layer = self.reader.layout.table, self.reader.layout.selection.layer
+        read = partial(read_matrix, table, layer, used, ~self.counted, self.reader.n_jobs)
+        return reused("matrix", (table, layer, used, self.counted), read)
 
     def _panels(self, matrix: Matrix) -> Iterator[tuple[list[SectionRows], Matrix]]:
         """The parts that lack the same genes, with their own summary. Joining panels fills those genes with NaN."""
@@ -165,7 +167,8 @@ class _Modality:
         is_too_few = self.counted.sum() < LEAST_GENES_FOR_DEPTH and self.earlier is None
         needs_no_depth = is_too_few or (selection.size_factors is None and not needs.counts_for)
         is_as_given = self._is_plain or (selection.values == "auto" and needs_no_depth)
-        values = as_given(stored) if is_as_given else understand_values(table, selection, stored)
+        understand = partial(understand_values, table, selection, stored)
+        values = as_given(stored) if is_as_given else reused("values", (stored, selection.values), understand)
         # A published method reads normalised values as they are, unless it can do nothing with them.
         theirs = values if values.were_amounts or needs.prefers_counts else as_given(stored)
         if needs.counts_for and not theirs.matrix.summary.is_counts:
@@ -180,7 +183,8 @@ class _Modality:
     def _pieces(self, parts: list[SectionRows], values: Values, recorded: RecordedDepth | None) -> list[SectionData]:
         source, factors = self._size_factors(values, recorded)
         sections = [self.reader.section(part, values, source, factors) for part in parts]
-        openers = values.matrix.openers([section.rows for section in sections])
+        rows = [section.rows for section in sections]
+        openers = reused("openers", (values.matrix, *rows), partial(values.matrix.openers, rows))
         return [
             SectionData(section, opener, part.library, part.group, values.matrix.summary.finite_genes)
             for section, opener, part in zip(sections, openers, parts)

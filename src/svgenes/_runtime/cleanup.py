@@ -15,7 +15,9 @@ def cleaning_up(context: Context) -> Iterator[None]:
         yield
 
 
-def after_call(action: Callable[[], object]) -> None:
-    """Run ``action`` when the tool's call ends, however it ends. Outside a call, it is left to its owner."""
+def after_call(action: Callable[[], object], *, or_now: bool = False) -> None:
+    """Run ``action`` when the tool's call ends, however it ends. Outside a call, it is by default left to its owner."""
     if (stack := _pending.get()) is not None:
         stack.callback(action)
+    elif or_now:
+        action()

@@ -13,6 +13,7 @@ from uuid import uuid4
 import numpy as np
 
 from svgenes._runtime.cleanup import after_call
+from svgenes._runtime.memory import reuse_freed_memory
 from svgenes._runtime.threads import serial_blas, stop_if_interrupted
 
 Item = TypeVar("Item")
@@ -140,5 +141,6 @@ def _unpickle(pickled: bytes, arrays: _Opaque) -> Any:
 
 
 def _call(function: Callable[[Any], Result], argument: _Opaque) -> Result:
+    reuse_freed_memory()
     with serial_blas():
         return function(argument.item)

@@ -11,6 +11,8 @@ from tqdm import tqdm
 
 from svgenes._runtime.cleanup import cleaning_up
 from svgenes._runtime.cluster import choose_executor
+from svgenes._runtime.memory import reuse_freed_memory
+from svgenes._runtime.reuse import reusing
 from svgenes._runtime.threads import run_interruptibly, serial_blas
 
 Result = TypeVar("Result")
@@ -61,11 +63,13 @@ def with_progress(work: Callable[[Callable[[float], None]], Result], *, label: s
 
     Only the outermost of nested calls draws a bar, and chooses between threads and a cluster.
     """
+    reuse_freed_memory()
     progress = _Progress(label, total, hidden=_inside_bar.get())
     context = copy_context()
     context.run(_inside_bar.set, True)
     context.run(choose_executor)
-    with progress.bar, event.install_listener("numba:compile", progress), serial_blas(), cleaning_up(context):
+    listener = event.install_listener("numba:compile", progress)
+    with progress.bar, listener, serial_blas(), cleaning_up(context), reusing(context):
         result = context.run(run_interruptibly, lambda: work(progress.advance), progress.show)
         progress.advance(total)
         progress.show()
