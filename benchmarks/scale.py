@@ -1,6 +1,6 @@
 """Whole studies: atlases, input on disk, growth, workers, and the comparison of conditions.
 
-python benchmarks/scale.py {atlas,hd,growth,workers,compare,real} [--fraction F]
+python benchmarks/scale.py {atlas,hd,growth,lazy,sections,workers,compare,real} [--fraction F]
 
 Inputs are written by one fresh process and measured in another, whose peak resident memory is reported. Tables are
 saved only at full size. `hd` needs 8 GB in the temporary folder.
@@ -11,11 +11,15 @@ import resource
 import sys
 import tempfile
 import time
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import anndata as ad
 import h5py
@@ -25,6 +29,7 @@ from scipy import optimize, sparse
 
 import svgenes as svg
 from common import real, report
+from common import seconds as shortest
 
 N_DOMAINS = 8
 TICKETS = 2**18
@@ -91,28 +96,28 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def measure(path: Path, storage: str, method="multiscale", n_jobs=None, n_workers=None) -> dict:
-    """Time one call with its kernels compiled, as on any call after a machine's first. Memory includes the input."""
+def load(path: Path, storage: str) -> ad.AnnData:
+    if storage == "read_lazy":
+        return ad.experimental.read_lazy(h5py.File(path), load_annotation_index=False)
+    return ad.read_h5ad(path, backed="r" if storage == "backed" else None)
 
-    def load(path: Path) -> ad.AnnData:
-        if storage == "read_lazy":
-            return ad.experimental.read_lazy(h5py.File(path), load_annotation_index=False)
-        return ad.read_h5ad(path, backed="r" if storage == "backed" else None)
 
-    with ExitStack() as stack:
-        if n_workers:
-            from distributed import Client
+def warm_up(folder: Path, storage: str, method="multiscale") -> None:
+    """Load the kernels, as they are on any call after the first; also those that only a large file needs."""
+    write_tissue(small := folder / "small.h5ad", 60_000 if method == "multiscale" else 1000, 40, 10)
+    svg.tl.detect(load(small, storage), method)
+    if storage != "memory":
+        with mock.patch("svgenes._matrix.matrix._MOST_LOADED", 0):
+            svg.tl.detect(load(small, storage), method)
 
-            options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
-            stack.enter_context(Client(n_workers=n_workers, **options))
-        write_tissue(small := path.with_name("small.h5ad"), 2000, 40, 10)
-        for _ in range(4 if n_workers else 1):  # Until every worker has had a task.
-            svg.tl.detect(load(small), method)
-        idle = peak_gib()
-        adata = load(path)
-        start, cpu = time.perf_counter(), time.process_time()
-        svg.tl.detect(adata, method, n_jobs=n_jobs)
-        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+
+def measure(path: Path, storage: str) -> dict:
+    """Time one call. Memory includes the input."""
+    warm_up(path.parent, storage)
+    idle, adata = peak_gib(), load(path, storage)
+    start, cpu = time.perf_counter(), time.process_time()
+    svg.tl.detect(adata)
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     with h5py.File(path) as file:
         n_nonzero = len(file["X/data"])
     planted, found = np.asarray(adata.var["planted"]), np.asarray(adata.var["spatially_variable"])
@@ -153,22 +158,58 @@ def growth(fraction: float) -> pd.DataFrame:
     return table[["size", "storage", *measures]].join(ratios.add_suffix("_ratio"))
 
 
-def workers(fraction: float) -> pd.DataFrame:
-    """One against two threads, and one against two single-threaded Dask workers."""
+def lazy(fraction: float) -> pd.DataFrame:
+    """The same table from memory, and from Zarr stores of both formats with their default codecs."""
+    with tissue(int(1_000_000 * fraction), 500, 50) as path, warnings.catch_warnings(action="ignore"):
+        tables = {"memory": (adata := load(path, "memory"))}
+        for version in (2, 3):
+            with ad.settings.override(zarr_write_format=version):
+                adata.write_zarr(store := path.with_name(f"{version}.zarr"))
+            tables[f"read_lazy, Zarr {version}"] = ad.experimental.read_lazy(store)
+        times = pd.Series({name: shortest(partial(svg.tl.detect, table), 3) for name, table in tables.items()})
+    return pd.DataFrame({"seconds": times, "ratio": times / times["memory"]}).rename_axis("storage").reset_index()
+
+
+def speedup(one: float, two: float) -> dict:
+    return {"one_seconds": one, "two_seconds": two, "speedup": one / two}
+
+
+def sections(fraction: float) -> pd.DataFrame:
+    """One thread against two, on 100 sections like the cores of a tissue array, and like early spot arrays."""
     rows = []
-    for method, size in {
-        "multiscale": (int(500_000 * fraction), 2000, 200),
-        "nnsvg": (int(4000 * fraction), 1000, 300),
-    }.items():
-        with tissue(*size) as path:
-            for kind, storage in (("n_jobs", "memory"), ("n_workers", "backed")):
-                one, two = (in_fresh_process(measure, path, storage, method, **{kind: count}) for count in (1, 2))
-                times = {"one_seconds": one["seconds"], "two_seconds": two["seconds"]}
-                row = {"method": method, "workers": "threads" if kind == "n_jobs" else "Dask", "storage": storage}
-                rows.append(
-                    row | {"spots": size[0], "genes": size[1], **times, "speedup": one["seconds"] / two["seconds"]}
-                )
+    for method, n_spots, n_genes, per_spot in (
+        ("multiscale", 2000, 300, 50),
+        ("multiscale", 500, 4000, 600),
+        ("moran", 2000, 300, 50),
+    ):
+        with tissue(int(100 * n_spots * fraction), n_genes, per_spot, n_sections=100) as path:
+            detect = partial(svg.tl.detect, load(path, "memory"), method, library_key="section")
+        two, one = (shortest(partial(detect, n_jobs=n_jobs), 2) for n_jobs in (2, 1))
+        rows.append({"method": method, "spots_a_section": n_spots, "genes": n_genes} | speedup(one, two))
     return pd.DataFrame(rows)
+
+
+def workers(fraction: float) -> pd.DataFrame:
+    """One single-threaded Dask worker against two, on a backed file. The caller has as many threads as workers."""
+    from distributed import Client
+
+    cases = [
+        ("multiscale", 1, int(500_000 * fraction), 2000, 200),
+        ("multiscale", 24, int(500_000 * fraction), 2000, 200),
+        ("nnsvg", 1, int(4000 * fraction), 4000, 1200),
+    ]
+    options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
+    times = defaultdict(list)
+    with ExitStack() as stack:
+        paths = [stack.enter_context(tissue(*size, n_sections=n_sections)) for _, n_sections, *size in cases]
+        for n_workers in (1, 2):
+            with Client(n_workers=n_workers, **options):
+                for case, path in zip(cases, paths):
+                    detect = partial(svg.tl.detect, load(path, "backed"), case[0], n_jobs=n_workers)
+                    detect(mask_obs=np.arange(case[2]) % 10 == 0)  # Every worker loads its kernels.
+                    times[case].append(shortest(detect))
+    names = ("method", "sections", "spots", "genes")
+    return pd.DataFrame(dict(zip(names, case)) | speedup(*both) for case, both in times.items())
 
 
 def two_arms(n_sections: int, seed: int, *, depth=1.0, cells=1, shared=0.0) -> ad.AnnData:
@@ -249,6 +290,8 @@ if __name__ == "__main__":
         "atlas": atlas,
         "hd": hd,
         "growth": growth,
+        "lazy": lazy,
+        "sections": sections,
         "workers": workers,
         "compare": compare,
         "real": real_studies,
