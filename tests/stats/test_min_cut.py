@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_flow
 
-from svgenes.methods.graph._min_cut import Network
+from svgenes.methods.graph._min_cut import Network, best_set
 
 
 def random_weights(rng, n_nodes, degree):
@@ -18,7 +18,8 @@ def random_weights(rng, n_nodes, degree):
 def test_cut_equals_scipys_maximum_flow(seed, n_nodes, largest):
     rng = np.random.default_rng(seed)
     weights, gains = random_weights(rng, n_nodes, 4), rng.integers(-largest, largest + 1, n_nodes)
-    chosen = Network.of(weights).best_set(gains, weights.data)
+    network = Network.of(weights)
+    chosen = best_set(network.starts, network.heads, network.reverse, gains.copy(), weights.data.astype(np.int32))
     whole = np.pad(weights.toarray(), (0, 2)).astype(np.int32)
     whole[-2, :-2], whole[:-2, -1] = np.maximum(gains, 0), np.maximum(-gains, 0)
     flow = maximum_flow(sparse.csr_array(whole), n_nodes, n_nodes + 1).flow_value
@@ -35,5 +36,6 @@ def test_no_expansion_improves_the_labels(seed, n_labels):
     def energies(rows):
         return costs[rows, np.arange(8)].sum(1) + boundary[rows[:, network.tails], rows[:, network.heads]].sum(1) / 2
 
-    labels, subsets = network.expand_labels(costs, boundary, 0), np.array(list(product([False, True], repeat=8)))
+    labels = network.expand_labels(costs, np.arange(8, dtype=np.uint32), boundary, 0)[0]
+    subsets = np.array(list(product([False, True], repeat=8)))
     assert min(energies(np.where(subsets, label, labels)).min() for label in range(n_labels)) == energies(labels[None])

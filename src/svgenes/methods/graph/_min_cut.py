@@ -35,39 +35,70 @@ class Network:
         """Each node's connected piece of the graph."""
         return self.segments(np.zeros(len(self.starts) - 1, np.intp))
 
-    def best_set(self, gains: IntArray, capacities: IntArray) -> BoolArray:
-        """The largest set of nodes that maximises its total gain less the capacity of the arcs that leave it."""
-        stop_if_interrupted()
-        return _push_relabel(self.starts, self.heads, self.reverse, gains.astype(np.int64), capacities.astype(np.int32))
+    @cached_property
+    def is_connected(self) -> bool:
+        """Whether the graph is one piece."""
+        return not self.pieces.any()
 
     def segments(self, labels: IntArray) -> IntArray:
         """Number the connected sets of equal labels, in the order of their first nodes."""
         return _flood(self.starts, self.heads, labels.astype(np.intp, copy=False))
 
-    def expand_labels(self, costs: IntArray, boundary: IntArray, label_cost: int) -> IntArray:
+    def expand_labels(
+        self, costs: IntArray, kinds: IntArray, boundary: IntArray, label_cost: int
+    ) -> tuple[IntArray, int]:
         """Boykov, Veksler and Zabih's alpha-expansion from all zeros; exact for two labels without a label cost.
 
-        It lowers the sum of ``costs`` (labels x nodes), ``boundary`` (labels x labels, a metric) over the edges, and
-        ``label_cost`` for each label in use.
+        It lowers the sum of ``costs`` (labels x the nodes' ``kinds``), ``boundary`` (labels x labels, a metric) over
+        the edges, and ``label_cost`` for each label in use. The labels come with the number in use.
         """
-        n_labels, n_nodes = costs.shape
-        labels, n_used, unchanged = np.zeros(n_nodes, np.intp), 1, 1
-        for label in np.arange(1, 5 * n_labels) % n_labels:
-            if n_used == 1:
-                gains = 2 * (costs[labels[0]] - costs[label])
-                capacities = np.full(len(self.heads), 2 * boundary[labels[0], label], np.int32)
-            else:
-                gains, capacities = _expansion(self.starts, self.heads, labels, label, costs, boundary)
-            unchanged += 1
-            if (chosen := self.best_set(gains, capacities)).any():
-                moved, gain = np.where(chosen, label, labels), gains @ chosen
-                gain = (gain - _cut_capacity(self.starts, self.heads, chosen, capacities)) // 2
-                now_used = np.count_nonzero(np.bincount(moved))
-                if gain > label_cost * (now_used - n_used):
-                    labels, n_used, unchanged = moved, now_used, 1
-            if unchanged == n_labels or n_labels == 2:
-                break
-        return labels
+        stop_if_interrupted()
+        return _expand_labels(self.starts, self.heads, self.reverse, costs, kinds, boundary, label_cost)
+
+
+@kernel
+def _expand_labels(
+    starts: IntArray,
+    heads: IntArray,
+    reverse: IntArray,
+    costs: IntArray,
+    kinds: IntArray,
+    boundary: IntArray,
+    label_cost: int,
+) -> tuple[IntArray, int]:
+    """One kernel, as threads would otherwise spend their time waiting for each other's Python."""
+    n_nodes, n_labels = len(kinds), len(costs)
+    labels, n_used, unchanged = np.zeros(n_nodes, np.uint8), 1, 1
+    gains, capacities = np.empty(n_nodes, np.int64), np.empty(len(heads), np.int32)
+    for move in range(1, 5 * n_labels):
+        # Twice the gains and capacities of the cut that decides which nodes take the label.
+        label = move % n_labels
+        if n_used == 1:
+            capacities[:] = 2 * boundary[labels[0], label]
+        for node in range(n_nodes):
+            own = labels[node]
+            gains[node] = 2 * (costs[own, kinds[node]] - costs[label, kinds[node]])
+            if n_used > 1:
+                for arc in range(starts[node], starts[node + 1]):
+                    other = labels[heads[arc]]
+                    gains[node] += boundary[own, other] + boundary[own, label] - boundary[label, other]
+                    capacities[arc] = boundary[own, label] + boundary[label, other] - boundary[own, other]
+        chosen = best_set(starts, heads, reverse, gains, capacities)
+        # What the best set gains is the excess that could not leave it.
+        gain, now_used, is_used = 0, 0, np.zeros(n_labels, np.bool_)
+        for node in range(n_nodes):
+            gain += max(gains[node], 0)
+            is_used[label if chosen[node] else labels[node]] = True
+        for flag in is_used:
+            now_used += flag
+        unchanged += 1
+        if gain > 2 * label_cost * (now_used - n_used):
+            n_used, unchanged = now_used, 1
+            for node in range(n_nodes):
+                labels[node] = label if chosen[node] else labels[node]
+        if unchanged == n_labels or n_labels == 2:
+            break
+    return labels, n_used
 
 
 @kernel
@@ -91,35 +122,12 @@ def _flood(starts: IntArray, heads: IntArray, labels: IntArray) -> IntArray:
 
 
 @kernel
-def _cut_capacity(starts: IntArray, heads: IntArray, chosen: BoolArray, capacities: IntArray) -> int:
-    total = 0
-    for node in range(len(chosen)):
-        if chosen[node]:
-            for arc in range(starts[node], starts[node + 1]):
-                total += 0 if chosen[heads[arc]] else capacities[arc]
-    return total
+def best_set(starts: IntArray, heads: IntArray, reverse: IntArray, excess: IntArray, room: IntArray) -> BoolArray:
+    """The largest set of nodes that maximises its total ``excess`` less the ``room`` of the arcs that leave it.
 
-
-@kernel
-def _expansion(
-    starts: IntArray, heads: IntArray, labels: IntArray, label: int, costs: IntArray, boundary: IntArray
-) -> tuple[IntArray, IntArray]:
-    """Twice the gains and capacities of the cut that decides which nodes take ``label``."""
-    gains, capacities = np.empty(len(labels), np.int64), np.empty(len(heads), np.int32)
-    for node in range(len(labels)):
-        own = labels[node]
-        gain = 2 * (costs[own, node] - costs[label, node])
-        for arc in range(starts[node], starts[node + 1]):
-            other = labels[heads[arc]]
-            gain += boundary[own, other] + boundary[own, label] - boundary[label, other]
-            capacities[arc] = boundary[own, label] + boundary[label, other] - boundary[own, other]
-        gains[node] = gain
-    return gains, capacities
-
-
-@kernel
-def _push_relabel(starts: IntArray, heads: IntArray, reverse: IntArray, excess: IntArray, room: IntArray) -> BoolArray:
-    """Push positive excess towards negative, in Goldberg and Tarjan's way; return the nodes that cannot reach any."""
+    Excess is pushed towards deficits, in Goldberg and Tarjan's way, and the set is the nodes that can reach none. Both
+    arrays are left as the flow leaves them.
+    """
     n_nodes = len(excess)
     height, queue = np.empty(n_nodes, np.int32), np.empty(n_nodes, np.uint32)
     # Most excess has a deficit next to it, and needs no heights.

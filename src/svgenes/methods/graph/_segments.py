@@ -1,7 +1,7 @@
 """scGCO's segmentation of one gene: a graph cut, the test of its segments, and the search over smoothness."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,12 @@ from scipy import special
 from svgenes._runtime.jit import kernel
 from svgenes._stats.tails import log_poisson_tail
 from svgenes._types import FloatArray, IntArray
-from svgenes.methods.graph._levels import Mixture, best_mixture, otsu
+from svgenes.methods.graph._levels import Mixture, mixture_levels, otsu
 from svgenes.methods.graph._min_cut import Network
 
 _LABEL_COST = 10
 _SMALL_TISSUE = 1000
 _LARGEST_NOISE_SEGMENT = 9
-#: A mixture with a level that holds less than this share of the spots gives way to one of two components.
-_LEAST_LEVEL_SHARE = 0.1
 
 
 class Gene(NamedTuple):
@@ -71,7 +69,7 @@ def segment_gene(network: Network, gene: Gene, moran: float) -> Cut:
     """Choose between the mixture's levels and Otsu's, then raise the smoothness until tiny segments are gone."""
     n_spots, n_zeros = len(gene.value_of), gene.n_zeros
     smoothness = 100 if moran < 0.05 else 60 if moran < 0.1 else 10
-    model, least_merit = _Model(network, gene, *_mixture_levels(gene)), 0
+    model, least_merit = _Model(network, gene, *mixture_levels(gene.values, gene.counts)), 0
     if n_spots < _SMALL_TISSUE and n_zeros > n_spots / 3 and _has_zero_patch(network, gene):
         model, least_merit = _Model(network, gene, *otsu(gene.values, gene.counts)), 1
     best = model.cut(smoothness)
@@ -90,22 +88,6 @@ def segment_gene(network: Network, gene: Gene, moran: float) -> Cut:
     return best
 
 
-def _mixture_levels(gene: Gene) -> tuple[Mixture, IntArray]:
-    positive, least = gene.values[gene.values > 0], _LEAST_LEVEL_SHARE * len(gene.value_of)
-    # Sparse genes have too few distinct values to fit.
-    fitted = np.concatenate([np.zeros(max(3 - len(positive), 0)), positive])
-    raised = np.maximum(gene.values, positive[0])
-    most_levels = 2 if len(gene.value_of) - gene.n_zeros < least else min(4, len(fitted) - 1)
-    mixture = best_mixture(fitted, range(2, most_levels + 1))
-    levels = mixture.classify(raised)
-    if len(mixture.means) > 2:
-        occupancy = np.bincount(levels, gene.counts)
-        if occupancy[occupancy > 0].min() < least:
-            mixture = best_mixture(fitted, range(2, 3))
-            levels = mixture.classify(raised)
-    return mixture, levels
-
-
 def _has_zero_patch(network: Network, gene: Gene) -> bool:
     rounded, n_spots = np.floor(1000 * gene.values)[gene.value_of], len(gene.value_of)
     size = np.bincount(network.segments(rounded)).max()
@@ -122,7 +104,7 @@ class _Model:
 
     @cached_property
     def costs(self) -> IntArray:
-        """Labels x spots: the signed distance to the boundary between a label and the next."""
+        """Labels x distinct values: the signed distance to the boundary between a label and the next."""
         (values, counts, value_of), (_, means, sds) = self.gene, self.mixture
         costs, n_weak = _value_costs(values, counts, means, sds)
         if n_weak >= counts.max() and counts @ (values > 1) <= min(30, 0.1 * len(value_of)):
@@ -132,19 +114,18 @@ class _Model:
             commonest = abs(distinct[tally.argmax()])
             if 0 < commonest < 10:
                 costs = np.where(np.abs(costs) == commonest, np.sign(costs) * int(np.median(np.abs(distinct))), costs)
-        return costs.take(value_of, axis=1)
+        return costs
 
     def cut(self, smoothness: int) -> Cut:
         n_spots, n_labels = len(self.gene.value_of), len(self.mixture.means)
-        steps = np.abs(np.arange(n_labels) - np.arange(n_labels)[:, None])
-        labels = self.network.expand_labels(self.costs, smoothness * (1 + steps) * (steps > 0), _LABEL_COST)
-        is_even = not (labels != labels[0]).any()
-        if is_even and not self.network.pieces.any():  # The fate of nearly every gene.
+        boundary = _boundary(n_labels, smoothness)
+        labels, n_used = self.network.expand_labels(self.costs, self.gene.value_of, boundary, _LABEL_COST)
+        if n_used == 1 and self.network.is_connected:  # The fate of nearly every gene.
             commonest = np.bincount(self.levels, self.gene.counts).max()
             log_p = np.log(special.gammainc([commonest], commonest))
             noise = 200 * (n_spots <= _LARGEST_NOISE_SEGMENT) / n_spots
             return Cut(float(log_p[0]), n_spots, 1, smoothness, noise, self.network.pieces, log_p)
-        segments = self.network.pieces if is_even else self.network.segments(labels)
+        segments = self.network.pieces if n_used == 1 else self.network.segments(labels)
         cells = segments * n_labels + self.levels[self.gene.value_of]
         flat = np.bincount(cells, minlength=(segments.max() + 1) * n_labels)
         table = flat.reshape(-1, n_labels)
@@ -160,6 +141,12 @@ class _Model:
             log_p = np.where(notable, log_poisson_tail(commonest, (sizes + holes) * share), log_p)
         best, noise = log_p.argmin(), 200 * np.count_nonzero(sizes <= _LARGEST_NOISE_SEGMENT) / n_spots
         return Cut(float(log_p[best]), int(sizes[best]), len(sizes), smoothness, float(noise), segments, log_p)
+
+
+@cache
+def _boundary(n_labels: int, smoothness: int) -> IntArray:
+    steps = np.abs(np.arange(n_labels) - np.arange(n_labels)[:, None])
+    return smoothness * (1 + steps) * (steps > 0)
 
 
 def _enclosed_spots(network: Network, segments: IntArray, sizes: IntArray) -> FloatArray:
@@ -186,7 +173,7 @@ def _tally(values: FloatArray, order: IntArray, spots: IntArray, value_of: IntAr
 
 @kernel(strict=True)
 def _value_costs(values: FloatArray, counts: IntArray, means: FloatArray, sds: FloatArray) -> tuple[IntArray, int]:
-    """Labels x values, and how many of all spots' costs are below 10 in size."""
+    """Labels x values, and how many of all spots' costs are from 1 to 9 in size."""
     n_labels = len(means)
     costs, bounds, n_weak = np.empty((n_labels, len(values)), np.int64), np.zeros(n_labels + 1), 0
     for label in range(1, n_labels):
@@ -199,5 +186,5 @@ def _value_costs(values: FloatArray, counts: IntArray, means: FloatArray, sds: F
         for label in range(n_labels):
             distance = values[entry] - bounds[label + 1] if label <= passed else bounds[label] - values[entry]
             costs[label, entry] = np.int64(min(max(100 * distance, -1e11), 1e11))
-            n_weak += counts[entry] * (abs(costs[label, entry]) < 10)
+            n_weak += counts[entry] * (0 < abs(costs[label, entry]) < 10)
     return costs, n_weak
