@@ -1,5 +1,6 @@
 """Every method's false positives on real sections with shuffled spots, and its cost on 100,000 cells x 50 genes.
 
+The part "approximations" compares the shortcuts that some methods take on large sections with their exact results.
 With method keys as arguments, only those are run and nothing is saved.
 """
 
@@ -8,6 +9,7 @@ import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import anndata as ad
 import numpy as np
@@ -20,6 +22,13 @@ from svgenes.methods import Method, all_methods
 
 # Genes rise and fall together with depth, so one shuffle is nearly one draw: each section's genes share out several.
 SHUFFLES = {"olfactory_bulb": 30, "dlpfc_151673": 3, "slideseq_cerebellum": 1}
+#: By method: its options, the number of spots beyond which it takes a shortcut, and values of that to try.
+SHORTCUTS = {
+    "haystack": ({}, "nonparametric.haystack._MOST_UNGROUPED", {"random sets made of groups": 20_000}),
+    "scgco": ({}, "graph.scgco._MOST_FOR_QHULL", {"triangles in another order": 0}),
+    "spagene": ({"variant": "sparse"}, "graph.spagene._MOST_SPARSE_NODES", {"pools of 2": 15_000, "pools of 20": 1500}),
+    "spagft": ({}, "graph.spagft._MOST_NODES", {"pools of 2": 15_000, "pools of 10": 3000, "pools of 50": 600}),
+}
 
 
 def annotate(adata: ad.AnnData) -> ad.AnnData:
@@ -83,9 +92,33 @@ def cost(method: type[Method]) -> dict[str, float]:
     }
 
 
+def approximations(method: type[Method]) -> list[dict[str, object]]:
+    if (key := method.info.key) not in SHORTCUTS:
+        return []
+    options, limit, trials = SHORTCUTS[key]
+    adata = svg.datasets.simulate(30_000, 300, layout="scattered", mean_count=0.1, rng=0)
+
+    def results(most: int) -> pd.DataFrame:
+        with patch(f"svgenes.methods.{limit}", most):
+            return svg.get.results(svg.tl.detect(adata, key, copy=True, **options)).loc[adata.var_names]
+
+    exact = results(adata.n_obs)
+    return [
+        {
+            "method": key,
+            "shortcut": name,
+            "rank correlation of scores": exact["score"].corr(found["score"], "spearman"),
+            "called exactly": exact["spatially_variable"].sum(),
+            "called with the shortcut": found["spatially_variable"].sum(),
+            "called by both": (exact["spatially_variable"] & found["spatially_variable"]).sum(),
+        }
+        for name, found in ((name, results(most)) for name, most in trials.items())
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["validity", "cost"])
+    parser.add_argument("part", choices=["validity", "cost", "approximations"])
     parser.add_argument("methods", nargs="*")
     parser.add_argument("--genes", type=int, default=4500, help="genes drawn at random from each section")
     args = parser.parse_args()
@@ -93,6 +126,9 @@ def main() -> None:
     nulls = {name: null_copies(name) for name in SHUFFLES} if args.part == "validity" else {}
     rows = []
     for method in methods:
+        if args.part == "approximations":
+            rows += approximations(method)
+            continue
         if args.part == "validity":
             measured = validity(method, nulls, args.genes)
         else:

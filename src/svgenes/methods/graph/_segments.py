@@ -110,10 +110,12 @@ class _Model:
         if n_weak >= counts.max() and counts @ (values > 1) <= min(30, 0.1 * len(value_of)):
             # The zeros of a sparse gene would otherwise hardly resist any label.
             distinct = np.unique(costs)
-            tally = np.bincount(distinct.searchsorted(costs.ravel()), np.tile(counts, len(costs)))
+            tally = np.bincount(distinct.searchsorted(costs.ravel()), np.concatenate([counts] * len(costs)))
             commonest = abs(distinct[tally.argmax()])
             if 0 < commonest < 10:
-                costs = np.where(np.abs(costs) == commonest, np.sign(costs) * int(np.median(np.abs(distinct))), costs)
+                sizes = np.sort(np.abs(distinct))
+                median = (sizes[len(sizes) // 2] + sizes[(len(sizes) - 1) // 2]) // 2
+                costs = np.where(np.abs(costs) == commonest, np.sign(costs) * median, costs)
         return costs
 
     def cut(self, smoothness: int) -> Cut:

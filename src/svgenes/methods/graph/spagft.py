@@ -103,7 +103,8 @@ class SpaGFT(Method):
         return _State(section, nodes, np.ascontiguousarray(modes), weights / weights.mean(), test)
 
     def score(self, state: _State, block: Block) -> Columns:
-        values = state.nodes.means(state.section.normalised(block))
+        at_spots = state.section.normalised(block)
+        values = state.nodes.means(at_spots)
         genes, coefficients = Centred.of(values), values.T @ state.modes
         smooth, own = coefficients[:, : coefficients.shape[1] // 2], state.test.own
         own_part = (
@@ -114,7 +115,7 @@ class SpaGFT(Method):
         return {
             "score": _gft_score(state, peaks),
             "log_pval": state.test.log_tail(excess, genes),
-            "effect": np.maximum(excess / genes.squares, 0),
+            "effect": np.maximum(excess * block.shape[0] / values.shape[0] / Centred.of(at_spots).squares, 0),
             "status": varying(genes),
             "pval_published": _rank_sum_pvalue(peaks),
         }

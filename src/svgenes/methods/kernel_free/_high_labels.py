@@ -3,17 +3,19 @@
 import numpy as np
 
 from svgenes._runtime.jit import kernel
+from svgenes._stats.vector_math import exp_below_zero
 from svgenes._types import BoolArray, FloatArray
 
 
 def high_labels(values: FloatArray, n_spots: int) -> BoolArray:
     """Label a gene's non-zeros; its zeros are low."""
-    is_high = np.zeros(len(values), bool)
+    is_high, ordered = np.zeros(len(values), bool), np.sort(values)
     if 4 * len(values) >= n_spots:  # Otherwise both quartiles are zero.
-        lower, upper = np.quantile(np.r_[values, np.zeros(n_spots - len(values))], [0.25, 0.75])
+        ranks = np.arange(n_spots - len(values) - 1, n_spots)
+        lower, upper = np.interp(np.array([0.25, 0.75]) * (n_spots - 1), ranks, np.append(0, ordered))
         is_high = (values > upper + 3 * (upper - lower)) & (upper > lower)
     rest = values[~is_high]
-    start = rest >= np.median(rest) if len(rest) > 2 else np.ones(len(rest), bool)
+    start = rest >= ordered[len(rest) // 2] if len(rest) > 2 else np.ones(len(rest), bool)
     if not start.all():
         (equal, by_equal), (unequal, by_unequal) = (_two_normals(rest, start, shared) for shared in (True, False))
         start = by_unequal if 2 * (unequal - equal) > np.log(len(rest)) else by_equal
@@ -46,15 +48,16 @@ def _two_normals(values: FloatArray, start: BoolArray, shares_variance: bool) ->
         if not min(high_var, low_var) > 1e-12 * spread / n:
             return -np.inf, start  # A component has shrunk to one value.
         high_base, low_base = np.log(size / n / np.sqrt(high_var)), np.log((1 - size / n) / np.sqrt(low_var))
-        now, product = -n * np.log(2 * np.pi) / 2, 1.0
-        for spot in range(n):
-            high = high_base - (values[spot] - centre - high_mean) ** 2 / (2 * high_var)
-            low = low_base - (values[spot] - centre - low_mean) ** 2 / (2 * low_var)
-            ratio = np.exp(-abs(high - low))
-            upper[spot] = (1 if high > low else ratio) / (1 + ratio)
-            now, product = now + max(high, low), product * (1 + ratio)
-            if spot % 512 == 0 or spot == n - 1:
-                now, product = now + np.log(product), 1.0
+        now = -n * np.log(2 * np.pi) / 2
+        for run in range(0, n, 512):
+            product = 1.0
+            for place in range(np.uint64(run), np.uint64(min(run + 512, n))):
+                high = high_base - (values[place] - centre - high_mean) ** 2 / (2 * high_var)
+                low = low_base - (values[place] - centre - low_mean) ** 2 / (2 * low_var)
+                ratio = exp_below_zero(-abs(high - low))
+                upper[place] = (1.0 if high > low else ratio) / (1 + ratio)
+                now, product = now + max(high, low), product * (1 + ratio)
+            now += np.log(product)
         if abs(now - before) < 1e-5 * (1 + abs(now)):
             break
         before = now

@@ -1,7 +1,7 @@
 """sepal."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 from svgenes._runtime.jit import kernel
 from svgenes._space.lattice import Lattice, bin_spots, find_array
 from svgenes._stats.blocks import dense_genes
+from svgenes._stats.vector_math import log_in_place
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, UntestableSectionError, register
 from svgenes.methods._sharing import shared_by_both_runs
@@ -25,17 +26,26 @@ _LARGEST_PUBLISHED = 500
 _PUBLISHED_THRESHOLD, _TOTAL_THRESHOLD = 1e-8, 3e-7
 
 
+class _Image(NamedTuple):
+    """The lattice row after row, so that neighbours are fixed steps apart; diffusion is then thrice as fast."""
+
+    #: Each site's pixel.
+    pixels: IntArray
+    #: To three of a pixel's neighbours; the others lie opposite. A square lattice's first is the pixel itself.
+    steps: IntArray
+    #: 1 for the sites with all their neighbours, and 0 for other pixels.
+    is_interior: FloatArray
+    #: The other sites' pixels, and for each those of its nearest interior sites, which share its weights.
+    border: IntArray
+    parents: IntArray
+    parent_weights: FloatArray
+
+
 @dataclass(frozen=True, eq=False)
 class _Mesh:
     section: Section
     lattice: Lattice
-    #: The sites with all their neighbours, and those neighbours.
-    interior: IntArray
-    neighbors: IntArray
-    #: The other sites, and for each its nearest interior sites, which share its weights.
-    border: IntArray
-    parents: IntArray
-    parent_weights: FloatArray
+    image: _Image
     #: On the change in entropy of all interior sites together.
     threshold: float
 
@@ -96,8 +106,7 @@ class Sepal(Method):
     @shared_by_both_runs
     def prepare(self, section: Section, survey: None) -> _Mesh:
         lattice = self._lattice(section)
-        neighbors = lattice.neighbors()
-        is_interior = (neighbors >= 0).all(axis=1)
+        is_interior = (lattice.neighbors() >= 0).all(axis=1)
         interior, border = np.flatnonzero(is_interior), np.flatnonzero(~is_interior)
         if len(interior) < 4:
             raise UntestableSectionError("too few lattice sites are surrounded by others")
@@ -107,8 +116,13 @@ class Sepal(Method):
         weights = tied / tied.sum(axis=1, keepdims=True)
         is_published = lattice.kind != "binned" and lattice.n_sites <= _LARGEST_PUBLISHED
         per_site = self.threshold or (_PUBLISHED_THRESHOLD if is_published else _TOTAL_THRESHOLD / len(interior))
-        threshold = per_site * len(interior)
-        return _Mesh(section, lattice, interior, neighbors[interior], border, interior[parents], weights, threshold)
+        # With an odd width, a hexagonal array fills every second half column, also from one row to the next.
+        width, is_hexagonal = lattice.shape[1] | 1, lattice.kind == "hexagonal"
+        pixels = (lattice.positions @ [width, 1] >> is_hexagonal).astype(np.uint32)
+        steps = np.array([1, width // 2, width // 2 + 1] if is_hexagonal else [0, 1, width])
+        inside = np.bincount(pixels, is_interior)
+        image = _Image(pixels, steps, inside, pixels[border], pixels[interior[parents]], weights)
+        return _Mesh(section, lattice, image, per_site * len(interior))
 
     def _values(self, mesh: _Mesh, block: Block) -> FloatArray:
         return dense_genes(mesh.section.raw(block))
@@ -116,8 +130,7 @@ class Sepal(Method):
     def _times(self, mesh: _Mesh, totals: FloatArray) -> FloatArray:
         # The published division by the gene's maximum changes neither the diffusion nor the entropy.
         concentrations = np.log2(totals + self.pseudocount)
-        geometry = mesh.interior, mesh.neighbors, mesh.border, mesh.parents, mesh.parent_weights
-        return _TIME_STEP * _steps_to_rest(concentrations, geometry, mesh.threshold)
+        return _TIME_STEP * _steps_to_rest(concentrations, mesh.image, mesh.threshold)
 
     def score(self, state: _Mesh, block: Block) -> Columns:
         return {"score": self._times(state, on_sites(state.lattice, self._values(state, block)))}
@@ -130,26 +143,28 @@ class Sepal(Method):
 
 
 @kernel
-def _steps_to_rest(concentrations: FloatArray, geometry: tuple[Array, ...], threshold: float) -> FloatArray:
-    """Diffuse each row in place, many steps at a time: (1 + A)^m is 1 + m A + m (m - 1) A^2 / 2 to second order."""
-    n_genes, n_sites = concentrations.shape
+def _steps_to_rest(concentrations: FloatArray, image: _Image, threshold: float) -> FloatArray:
+    """Diffuse each row, many steps at a time: (1 + A)^m is 1 + m A + m (m - 1) A^2 / 2 to second order."""
+    n_genes, n_pixels = len(concentrations), len(image.is_interior)
     steps = np.full(n_genes, float(_MOST_STEPS))
-    first, second = np.empty(n_sites), np.empty(n_sites)
+    now, first, second = np.zeros(n_pixels), np.zeros(n_pixels), np.zeros(n_pixels)
+    logs, scratch = np.empty(n_pixels), np.empty(n_pixels)
     for gene in range(n_genes):
-        now = concentrations[gene]
-        _one_step(now, geometry, first)
-        rate = _entropy_rate(now, first, geometry[0])
+        for site in range(len(image.pixels)):
+            now[image.pixels[site]] = concentrations[gene, site]
+        _one_step(now, image, first)
+        rate = _entropy_rate(now, first, image.is_interior, logs, scratch)
         sign, before, done = np.sign(rate), abs(rate), 0
         if before <= threshold:
             steps[gene] = before / threshold
             continue
         while done < _MOST_STEPS:
             stride = min(12 + done // 16, 128)
-            _one_step(first, geometry, second)
-            for site in range(n_sites):
-                now[site] = max(now[site] + stride * (first[site] + (stride - 1) / 2 * second[site]), 0.0)
-            _one_step(now, geometry, first)
-            rate = sign * _entropy_rate(now, first, geometry[0])
+            _one_step(first, image, second)
+            for pixel in range(n_pixels):
+                now[pixel] = max(now[pixel] + stride * (first[pixel] + (stride - 1) / 2 * second[pixel]), 0.0)
+            _one_step(now, image, first)
+            rate = sign * _entropy_rate(now, first, image.is_interior, logs, scratch)
             if rate <= threshold:
                 steps[gene] = 1 + done + stride * (before - threshold) / (before - rate)
                 break
@@ -158,29 +173,32 @@ def _steps_to_rest(concentrations: FloatArray, geometry: tuple[Array, ...], thre
 
 
 @kernel
-def _one_step(values: FloatArray, geometry: tuple[Array, ...], changes: FloatArray) -> None:
-    interior, neighbors, border, parents, weights = geometry
-    n_neighbors = neighbors.shape[1]
-    for row in range(len(interior)):
+def _one_step(values: FloatArray, image: _Image, changes: FloatArray) -> None:
+    a, b, c = image.steps
+    rate = 4 * _TIME_STEP / (6 if a else 4)
+    own, inside, change = values[c:], image.is_interior[c:], changes[c:]
+    around = values[c - a :], values[c + a :], values[c - b :], values[c + b :], values[0:], values[2 * c :]
+    for pixel in range(len(values) - 2 * c):
+        total = around[0][pixel] + around[1][pixel] + around[2][pixel] + around[3][pixel]
+        change[pixel] = inside[pixel] * rate * (total + around[4][pixel] + around[5][pixel] - 6 * own[pixel])
+    for row in range(len(image.border)):
         total = 0.0
-        for slot in range(n_neighbors):
-            total += values[np.uint32(neighbors[row, slot])]
-        changes[interior[row]] = 4 * _TIME_STEP * (total / n_neighbors - values[interior[row]])
-    for row in range(len(border)):
-        total = 0.0
-        for slot in range(parents.shape[1]):
-            total += weights[row, slot] * changes[parents[row, slot]]
-        changes[border[row]] = total
+        for slot in range(4):
+            total += image.parent_weights[row, slot] * changes[image.parents[row, slot]]
+        changes[image.border[row]] = total
 
 
 @kernel
-def _entropy_rate(values: FloatArray, changes: FloatArray, interior: IntArray) -> float:
+def _entropy_rate(
+    values: FloatArray, changes: FloatArray, is_interior: FloatArray, logs: FloatArray, scratch: FloatArray
+) -> float:
     """The derivative along ``changes`` of the entropy of the interior sites' shares."""
-    mass = inflow = logs = changed_logs = 0.0
-    for site in interior:
-        log = np.log(max(values[site], 1e-12))
-        mass += values[site]
-        inflow += changes[site]
-        logs += values[site] * log
-        changed_logs += changes[site] * log
-    return (inflow * logs / mass - changed_logs) / mass if mass > 0 else 0.0
+    for pixel in range(len(values)):
+        logs[pixel] = max(values[pixel], 1e-12)
+    log_in_place(logs, scratch)
+    mass = inflow = weighted_logs = changed_logs = 0.0
+    for pixel in range(len(values)):
+        value, change = is_interior[pixel] * values[pixel], is_interior[pixel] * changes[pixel]
+        mass, inflow = mass + value, inflow + change
+        weighted_logs, changed_logs = weighted_logs + value * logs[pixel], changed_logs + change * logs[pixel]
+    return (inflow * weighted_logs / mass - changed_logs) / mass if mass > 0 else 0.0
