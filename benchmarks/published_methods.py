@@ -96,24 +96,27 @@ def approximations(method: type[Method]) -> list[dict[str, object]]:
     if (key := method.info.key) not in SHORTCUTS:
         return []
     options, limit, trials = SHORTCUTS[key]
-    adata = svg.datasets.simulate(30_000, 300, layout="scattered", mean_count=0.1, rng=0)
+    adata = svg.datasets.simulate(30_000, 1000, layout="scattered", mean_count=0.1, rng=0)
 
-    def results(most: int) -> pd.DataFrame:
+    def results(data: ad.AnnData, most: int) -> pd.DataFrame:
         with patch(f"svgenes.methods.{limit}", most):
-            return svg.get.results(svg.tl.detect(adata, key, copy=True, **options)).loc[adata.var_names]
+            return svg.get.results(svg.tl.detect(data, key, copy=True, **options)).loc[adata.var_names]
 
-    exact = results(adata.n_obs)
-    return [
-        {
-            "method": key,
-            "shortcut": name,
-            "rank correlation of scores": exact["score"].corr(found["score"], "spearman"),
-            "called exactly": exact["spatially_variable"].sum(),
-            "called with the shortcut": found["spatially_variable"].sum(),
-            "called by both": (exact["spatially_variable"] & found["spatially_variable"]).sum(),
-        }
-        for name, found in ((name, results(most)) for name, most in trials.items())
-    ]
+    exact, rows = results(adata, adata.n_obs), []
+    for name, most in trials.items():
+        found = results(adata, most)
+        rows.append(
+            {
+                "method": key,
+                "shortcut": name,
+                "rank correlation of scores": exact["score"].corr(found["score"], "spearman"),
+                "called without it": exact["significant"].sum(),
+                "called with it": found["significant"].sum(),
+                "called by both": (exact["significant"] & found["significant"]).sum(),
+                "shuffled % < 0.05": 100 * (results(shuffled(adata, 0), most)["pval"] < 0.05).mean(),
+            }
+        )
+    return rows
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ def delaunay_triangles(places: FloatArray) -> IntArray:
     rounds = np.random.default_rng(0).geometric(0.75, len(places)).astype(np.int8)
     order = order[np.argsort(-rounds, kind="stable")].astype(np.int32)
     x, y = (axis[order].astype(np.int64) for axis in places.T)
-    third = np.argmax((x[1] - x[0]) * (y - y[0]) != (y[1] - y[0]) * (x - x[0]))
+    third = int(np.argmax((x[1] - x[0]) * (y - y[0]) != (y[1] - y[0]) * (x - x[0])))
     if third == 0:
         return np.empty((0, 3), np.int32)
     for array in (x, y, order):

@@ -90,7 +90,7 @@ def _expand_labels(
             gain += max(gains[node], 0)
             is_used[label if chosen[node] else labels[node]] = True
         for flag in is_used:
-            now_used += flag
+            now_used += int(flag)
         unchanged += 1
         if gain > 2 * label_cost * (now_used - n_used):
             n_used, unchanged = now_used, 1

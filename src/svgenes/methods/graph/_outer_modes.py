@@ -28,7 +28,7 @@ def outer_modes(laplacian: Graph, n_modes: int, n_jobs: int = 1) -> tuple[FloatA
     hubs = sparse.eye_array(n, format="csc")[:, np.argsort(-degrees, kind="stable")[:n_guesses]]
     tasks = (-laplacian, -2 * degrees.max(), runs), (laplacian, 0, hubs)
     vectors = np.hstack(list(thread_map(lambda task: _highest_modes(*task, n_modes), tasks, n_jobs)), dtype=float)
-    values = np.vecdot(vectors, laplacian @ vectors, axis=0)
+    values = np.einsum("ij,ij->j", vectors, laplacian @ vectors)
     order = np.argsort(values, kind="stable")
     return values[order], vectors[:, order]
 

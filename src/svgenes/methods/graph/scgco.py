@@ -116,7 +116,7 @@ def _test(state: _Graphs, block: Block) -> Columns:
     genes, sums = Centred.of(block), state.form.sums(block)
     moran = morans_i(state.form, sums, genes)
     cuts = np.full((4, block.shape[1]), np.nan)
-    for gene in np.flatnonzero(~genes.is_constant):
+    for gene in np.flatnonzero(~genes.is_constant).tolist():
         cuts[:, gene] = _cut(state, block, gene, moran[gene])[:4]
     log_p, size, n_segments, smoothness = cuts
     return {
@@ -159,11 +159,11 @@ def _pruned_delaunay(places: FloatArray) -> Graph:
     corners = corners.astype(np.int64)
     following = np.roll(corners, 1, axis=1)
     keys = (np.minimum(corners, following) * n_places + np.maximum(corners, following)).ravel()
-    order, sides = stable_order(keys), np.empty(len(keys), np.int32)
+    order, edge_of = stable_order(keys), np.empty(len(keys), np.int32)
     keys = keys[order]
     is_new = np.r_[True, keys[1:] != keys[:-1]]
-    sides[order] = np.cumsum(is_new, dtype=np.int32) - 1
-    sides, ends = sides.reshape(-1, 3), np.array(np.divmod(keys[is_new], n_places), np.int32)
+    edge_of[order] = np.cumsum(is_new, dtype=np.int32) - 1
+    sides, ends = edge_of.reshape(-1, 3), np.array(np.divmod(keys[is_new], n_places), np.int32)
     lengths = np.sqrt(sum((axis[ends[0]] - axis[ends[1]]) ** 2 for axis in places.T))
     lengths /= lengths.mean()
     mixture = best_mixture(np.sort(lengths), range(1, 5))
