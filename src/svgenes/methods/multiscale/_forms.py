@@ -74,14 +74,15 @@ class DispersionClass:
             lambda number: level_traces(pyramid, number, spots, grids.samples[number], diagonal=columns[number + 1]),
             range(len(pyramid.levels)),
         )
-        null = NullMoments.of(levels, spots.variance, spots.leverage, variance.sum())
+        leverage = variance * np.einsum("ik,ik->i", basis, basis)
+        null = NullMoments.of(levels, variance, leverage, variance.sum())
         # Times r**2, these sum to the most variance that the finest level could find: it makes a share of it.
         near = levels[0].neighbor_weight
         assert near is not None
         columns[0] = spots.variance
         columns[-1] = near / np.maximum(spots.variance, variance.mean() / 20) / (near @ spots.variance)
         model = ResidualModel.of(weights, basis, columns, pyramid.order)
-        uneven = UnevenNoise.of(null, noise_basis, variance * np.vecdot(basis, basis)) if noise_basis.size else None
+        uneven = UnevenNoise.of(null, noise_basis, leverage) if noise_basis.size else None
         return cls(model, grids.flat.metric(levels), null, uneven, float(weights @ variance))
 
     def statistics(self, pyramid: FlatPyramid, residuals: Residuals) -> Statistics:

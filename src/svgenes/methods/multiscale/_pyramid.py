@@ -17,6 +17,8 @@ from svgenes._space.frame import GOLDEN
 from svgenes._space.order import stable_order, z_curve_keys
 from svgenes._types import BoolArray, FloatArray, IntArray
 
+#: By the number of axes, the steps to a node's neighbours and itself. Kernels compile this faster than a power.
+N_STEPS = (1, 3, 9, 27)
 _BITS = 20
 # Keeps the spots of a lattice off the cells' borders, where rounding would decide their cell.
 _MARGIN = 0.2731
@@ -128,8 +130,8 @@ class Pyramid:
         column = np.nonzero(kept)[1]
         first, second = first[index[column]], second[kept]
         share = mass[stratum, index][column] * reach[-1] / (n_first * n_draws)
-        places = np.column_stack([first, second]).astype(np.uint32)
-        return Pairs(places, level.ancestors[finest[places]], share / (priority[first] * priority[second]))
+        places = np.column_stack([first, second])
+        return Pairs(places.view(np.uint64), level.ancestors[finest[places]], share / (priority[first] * priority[second]))
 
 
 @cache

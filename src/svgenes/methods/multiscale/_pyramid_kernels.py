@@ -13,7 +13,7 @@ import numpy as np
 from svgenes._runtime.intrinsics import registers
 from svgenes._runtime.jit import kernel
 from svgenes._types import FloatArray, IntArray
-from svgenes.methods.multiscale._pyramid import grid_steps, tent, within_cell
+from svgenes.methods.multiscale._pyramid import N_STEPS, grid_steps, tent, within_cell
 
 
 @kernel(inline=True)
@@ -48,7 +48,7 @@ def gram(
     mixed: FloatArray,
 ) -> None:
     """Add F' diag(weights) F to ``stencil``, and F' diag(weights) Q to ``mixed``."""
-    n_corners, centre = 1 << len(axes), 3 ** len(axes) // 2
+    n_corners, centre = 1 << len(axes), N_STEPS[len(axes)] // 2
     f, sums, products = registers(8), registers(8), registers(64)
     for cell in range(len(corners)):
         for a in range(n_corners):
@@ -86,10 +86,15 @@ def diagonal(
     node_weights: FloatArray,
     weighted_loadings: FloatArray,
     overlap: FloatArray,
+    variance: FloatArray,
     found: FloatArray,
     shift: FloatArray,
-) -> None:
-    """Fill in K_ii, and ``shift`` (covariates x spots), by which K_ij = f_i . f_j - shift_i . Q_j - Q_i . shift_j."""
+) -> tuple[float, float, float, float, float]:
+    """Fill in d = K_ii, and ``shift`` (covariates x spots), by which K_ij = f_i . f_j - shift_i . Q_j - Q_i . shift_j.
+
+    Return the sums of d v, its square and its cube, d v h and d v**2.
+    """
+    trace = squares = cubes = leveraged = response = 0.0
     n_corners, offset = 1 << len(axes), overlap[0, 0] * constant
     f, weights, pulls = registers(8), registers(8), registers(8)
     for cell in range(len(corners)):
@@ -97,7 +102,7 @@ def diagonal(
             weights[a], pulls[a] = node_weights[corners[cell, a]], weighted_loadings[corners[cell, a], 0]
         for spot in range(starts[cell], starts[cell + 1]):
             _features(position, scale, factors, spot, axes, f)
-            own, along = 0.0, -0.5 * offset
+            own, along, further_squares = 0.0, -0.5 * offset, 0.0
             for a in range(n_corners):
                 own += weights[a] * f[a] * f[a]
                 along += pulls[a] * f[a]
@@ -111,23 +116,15 @@ def diagonal(
                     shift[k, spot] = further
                     along -= 0.5 * overlap[0, k] * basis[spot, k]
                     own -= 2 * further * basis[spot, k]
-            found[spot], shift[0, spot] = own - 2 * along * constant, along
-
-
-@kernel
-def diagonal_sums(
-    listed: FloatArray, variance: FloatArray, leverage: FloatArray, rounded: FloatArray
-) -> tuple[float, float, float, float, float]:
-    """Sum d v, its square and cube, d v h and d v**2; and copy d to single precision."""
-    trace = squares = cubes = null_mean_factor = response = 0.0
-    for place in range(len(listed)):
-        own, rounded[place] = listed[place] * variance[place], listed[place]
-        trace += own
-        squares += own * own
-        cubes += own * own * own
-        null_mean_factor += own * leverage[place]
-        response += own * variance[place]
-    return trace, squares, cubes, null_mean_factor, response
+                    further_squares += basis[spot, k] * basis[spot, k]
+            own -= 2 * along * constant
+            found[spot], shift[0, spot] = own, along
+            own *= variance[spot]
+            trace, squares, cubes = trace + own, squares + own * own, cubes + own * own * own
+            response += own * variance[spot]
+            if basis is not None:
+                leveraged += own * variance[spot] * further_squares
+    return trace, squares, cubes, leveraged + response * constant * constant, response
 
 
 @kernel(strict=True)
@@ -141,11 +138,11 @@ def weigh_and_multiply(
 ) -> None:
     """Scale a stencil's rows and columns by ``root``, and multiply it by ``b``."""
     for node in range(len(stencil)):
-        for step in range(3 ** len(axes)):
+        for step in range(N_STEPS[len(axes)]):
             stencil[node, step] *= root[node] * root[neighbors[node, step]]
         for k in range(b.shape[1]):
             total = 0.0
-            for step in range(3 ** len(axes)):
+            for step in range(N_STEPS[len(axes)]):
                 total += stencil[node, step] * b[neighbors[node, step], k]
             product[node, k] = total
 

@@ -9,17 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svgenes._runtime.intrinsics import add_scaled
+from svgenes._runtime.intrinsics import add_scaled, prefetch
 from svgenes._runtime.jit import kernel
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._types import FloatArray, IntArray
-from svgenes.methods.multiscale._pyramid import Pyramid, find, grid_steps, packed, tent, within_cell
+from svgenes.methods.multiscale._pyramid import N_STEPS, Pyramid, find, grid_steps, packed, tent, within_cell
 from svgenes.methods.multiscale._pyramid_traces import LevelMoments
 from svgenes.methods.multiscale._residuals import Residuals
 
 _STRIP = 8
 # Sweeping this many nodes costs as much as visiting one non-zero.
 _NODES_PER_ENTRY = 32
+# With more spots than this, what a gene touches is no longer in the CPU's cache.
+_CACHED_SPOTS = 400_000
+_AHEAD = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +134,13 @@ def _energies(
             first, last, energy = node_starts[level], node_starts[level + 1], 0.0
             if not sweeping:
                 for entry in range(start, stop):
+                    if len(cell) > _CACHED_SPOTS and level == 0 and entry + np.uint64(2 * _AHEAD) < stop:
+                        # A spot leads to its cell, and that to its corners. Asking early saves over a third.
+                        far, near = spots[entry + np.uint64(2 * _AHEAD)], spots[entry + np.uint64(_AHEAD)]
+                        prefetch(position, far * len(axes))
+                        prefetch(spot_weights, far)
+                        prefetch(cell, far)
+                        prefetch(corners, cell[near] << len(axes) - 1)
                     spot = spots[entry]
                     own, value = ancestors[level, cell[spot]] if level else cell[spot], data[entry] * spot_weights[spot]
                     x, y, z = within_cell(position, spot, scale, len(axes))
@@ -162,7 +172,7 @@ def _energies(
                     at = half * _STRIP
                     for lane in range(_STRIP):
                         rows[np.uint64(at + lane)] = 0.0
-                    for step in range(3 ** (len(axes) - 1)):
+                    for step in range(N_STEPS[len(axes) - 1]):
                         weight = (1 + step % 3 % 2) * (1 + step // 3 % 2) / (1 << len(axes))
                         add_scaled(rows, at, weight, sums, children[offset + half, step], _STRIP)
                 for node in range(n_coarser):

@@ -25,12 +25,10 @@ class SpotWeights:
     #: Q, whose first column is constant, and the noise basis W, which may have no columns.
     basis: FloatArray
     noise_basis: FloatArray
-    leverage: FloatArray
 
     @classmethod
     def of(cls, pyramid: Pyramid, variance: FloatArray, basis: FloatArray, noise_basis: FloatArray) -> "SpotWeights":
-        variance, basis, noise_basis = (each.take(pyramid.order, axis=0) for each in (variance, basis, noise_basis))
-        return cls(variance, basis, noise_basis, variance * np.einsum("ik,ik->i", basis, basis))
+        return cls(*(values.take(pyramid.order, axis=0) for values in (variance, basis, noise_basis)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +98,9 @@ def level_traces(
     node_weights = 1 / (1 + mass / mass[mass > 1e-12 * mass.max()].mean()) if mass.any() else np.ones(n_nodes)
     weighted_loadings = node_weights[:, None] * loadings
     overlap = loadings.T @ weighted_loadings
-    listed, shift = np.empty(n_spots), np.empty(basis.shape[::-1])
-    kernels.diagonal(*cells, *features, further, node_weights, weighted_loadings, overlap, listed, shift)
-    diagonal = np.empty(n_spots, np.float32) if diagonal is None else diagonal
-    trace, squares, cubed, null_mean_factor, self_response = kernels.diagonal_sums(
-        listed, variance, spots.leverage, diagonal
+    listed, shift = np.empty(n_spots, np.float32) if diagonal is None else diagonal, np.empty(basis.shape[::-1])
+    trace, squares, cubed, null_mean_factor, self_response = kernels.diagonal(
+        *cells, *features, further, node_weights, weighted_loadings, overlap, variance, listed, shift
     )
     neighbor_weight = None
     if number == 0:
@@ -155,7 +151,7 @@ def level_traces(
         node_weights=node_weights,
         loadings=loadings,
         overlap=overlap,
-        listed_diagonal=diagonal,
+        listed_diagonal=listed,
         order=pyramid.order,
         neighbor_weight=neighbor_weight,
         trace=trace,

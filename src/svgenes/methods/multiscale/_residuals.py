@@ -179,12 +179,16 @@ def _count_moments(indptr: IntArray, indices: IntArray, data: FloatArray, size: 
 def _fill_table(columns: FloatArray, order: IntArray, squares: FloatArray, table: FloatArray, sums: FloatArray) -> None:
     """Also sum each column times ``squares``."""
     for start in range(0, len(order), _ROWS_IN_CACHE):
-        for column in range(len(columns)):
-            total, places = 0.0, range(np.uint64(start), np.uint64(min(start + _ROWS_IN_CACHE, len(order))))
-            for place in places:
-                total += columns[column, place] * squares[place]
-            for place in places:
+        stop = start + _ROWS_IN_CACHE if start + _ROWS_IN_CACHE < len(order) else len(order)
+        for place in range(np.uint64(start), np.uint64(stop)):
+            if place + _AHEAD < len(order):
+                prefetch(table, order[place + np.uint64(_AHEAD)] * len(columns))
+            for column in range(len(columns)):
                 table[order[place], column] = columns[column, place]
+        for column in range(len(columns)):
+            total = 0.0
+            for place in range(np.uint64(start), np.uint64(stop)):
+                total += columns[column, place] * squares[place]
             sums[column] += total
 
 
