@@ -1,6 +1,5 @@
 """Every level's quadratic form in the residuals of one class of genes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import call
@@ -11,7 +10,8 @@ from svgenes._types import FloatArray
 from svgenes.methods import Section
 from svgenes.methods.multiscale._noise import Depth, unshrunk, weights_and_variances
 from svgenes.methods.multiscale._null import NullMoments, Statistics
-from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
+from svgenes.methods.multiscale._pairs import Pairs
+from svgenes.methods.multiscale._pyramid import Pyramid
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid, NodeMetric
 from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
 from svgenes.methods.multiscale._residuals import ResidualModel, Residuals, weighted_basis
@@ -27,9 +27,8 @@ class Grids:
 
     @classmethod
     def of(cls, section: Section, pyramid: Pyramid) -> "Grids":
-        sample = pyramid.pair_sampler(np.sqrt(section.depth))
-        jobs: list[Callable] = [partial(FlatPyramid.of, pyramid), *(partial(sample, level) for level in pyramid.levels)]
-        flat, *samples = section.map(call, jobs)
+        jobs = partial(pyramid.sample_pairs, np.sqrt(section.depth)), partial(FlatPyramid.of, pyramid)
+        samples, flat = section.map(call, jobs)
         return cls(pyramid, samples, flat)
 
 

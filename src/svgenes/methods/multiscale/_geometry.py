@@ -67,7 +67,7 @@ class PreparedTest:
         """With the null that these genes' counts ask for."""
         parts = section.map(self._measure, genes)
         found = Statistics(*map(np.concatenate, zip(*(vars(part.statistics).values() for part in parts))))
-        distance = typical_spacing(*section.turned, neighbor=2, patch_size=64)
+        distance = typical_spacing(*section.turned, neighbor=2, patch_size=32)
         excess = np.concatenate([part.excess for part in parts])
         return replace(self, bursts=SharedBursts.of(found, excess, distance / self.lengths))
 

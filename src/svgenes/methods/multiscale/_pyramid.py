@@ -4,18 +4,17 @@ A spot is spread over the corners (nodes) of its cell with tent weights. A coars
 of finer ones along each axis, so sums at one level give those at all coarser levels.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import product
 
 import numpy as np
 from scipy import sparse
 
 from svgenes._runtime.jit import kernel
-from svgenes._space.frame import GOLDEN
 from svgenes._space.order import stable_order, z_curve_keys
 from svgenes._types import BoolArray, FloatArray, IntArray
+from svgenes.methods.multiscale._pairs import Pairs, draw_pairs
 
 #: By the number of axes, the steps to a node's neighbours and itself. Kernels compile this faster than a power.
 N_STEPS = (1, 3, 9, 27)
@@ -46,16 +45,6 @@ class Level:
         indptr = np.arange(0, features.size + 1, features.shape[1], dtype=np.int32)
         nodes = self.corners.take(cell, axis=0).ravel().view(np.int32)
         return sparse.csr_array((features.ravel(), nodes, indptr), shape=(len(cell), len(self.keys)))
-
-
-@dataclass(frozen=True, eq=False)
-class Pairs:
-    """Ordered pairs of distinct spots, whose weighted sum estimates a sum over all such pairs."""
-
-    #: Pairs x 2: the spots' places in the pyramid's ``order``, and their cells.
-    places: IntArray
-    cells: IntArray
-    weight: FloatArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,46 +81,11 @@ class Pyramid:
         weights = 0.5 ** np.abs(steps).sum(axis=1)
         return sparse.csr_array((weights[step], (node, children[node, step])), shape=(len(children), len(finer)))
 
-    def pair_sampler(self, priority: FloatArray) -> Callable[[Level], Pairs]:
-        """Draws a level's spots in proportion to ``priority``, with partners from each adjacent cell and from afar."""
-        priority, reach = priority.take(self.order), np.zeros(len(priority) + 1)
-        np.cumsum(priority, out=reach[1:])
-        return partial(self._sample_pairs, self.cell.take(self.order), priority, reach)
-
     def sample_pairs(self, priority: FloatArray) -> list[Pairs]:
-        """For every level; see :meth:`pair_sampler`."""
-        return list(map(self.pair_sampler(priority), self.levels))
-
-    def _sample_pairs(self, finest: IntArray, priority: FloatArray, reach: FloatArray, level: Level) -> Pairs:
-        # Spots that have few others in their cell differ more from each other.
-        n_first = 1024 if len(self.order) < 3 * len(level.corners) else 384
-        n_draws = 2
-
-        def draw(at: FloatArray) -> IntArray:
-            return np.minimum(np.searchsorted(reach, at, "right"), len(self.order)) - 1
-
-        first = draw((np.arange(n_first) + GOLDEN) * reach[-1] / n_first)
-        own = level.ancestors[finest[first]]
-        cell_at = np.full(len(level.keys), -1)
-        cell_at[level.corners[:, 0]] = np.arange(len(level.corners))
-        around = level.neighbors[level.corners[own, 0]].T
-        near = np.where(around == around[len(around) // 2], -1, cell_at[around])
-        near[len(near) // 2] = own
-        # Strata x first spots; the last stratum is the whole tissue.
-        low = np.r_[reach[level.starts[near]], np.zeros((1, n_first))]
-        mass = np.r_[np.where(near < 0, 0, reach[level.starts[near + 1]] - low[:-1]), np.full((1, n_first), reach[-1])]
-        stratum, index = np.nonzero(mass > 0)
-        phase = np.arange(1, len(index) + 1) * GOLDEN % 1
-        second = draw(low[stratum, index] + mass[stratum, index] * (np.arange(n_draws)[:, None] + phase) / n_draws)
-
-        is_adjacent = (near[:, index[-n_first:]][:, None] == level.ancestors[finest[second[:, -n_first:]]]).any(0)
-        kept = (second != first[index]) & (priority[second] > 0)
-        kept[:, -n_first:] &= ~is_adjacent
-        column = np.nonzero(kept)[1]
-        first, second = first[index[column]], second[kept]
-        share = mass[stratum, index][column] * reach[-1] / (n_first * n_draws)
-        places = np.column_stack([first, second])
-        return Pairs(places.view(np.uint64), level.ancestors[finest[places]], share / (priority[first] * priority[second]))
+        """Per level, spots drawn in proportion to ``priority``, with partners from each adjacent cell and from afar."""
+        priority, finest, reach = priority.take(self.order), self.cell.take(self.order), np.zeros(len(priority) + 1)
+        np.cumsum(priority, out=reach[1:])
+        return [draw_pairs(level, finest, priority, reach) for level in self.levels]
 
 
 @cache

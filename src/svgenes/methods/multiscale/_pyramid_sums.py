@@ -48,8 +48,8 @@ class FlatPyramid:
     #: Per half of a strip above the finest level, where the finer strips under it start; a missing one is all zeros.
     children: IntArray
     node_starts: IntArray
-    #: Per level, the numbers of its own nodes among these.
-    places: list[IntArray]
+    #: The numbers of the levels' own nodes among these.
+    places: IntArray
 
     @classmethod
     def of(cls, pyramid: Pyramid) -> "FlatPyramid":
@@ -71,15 +71,15 @@ class FlatPyramid:
             np.concatenate([own.take(level.corners[:, ::2]) for level, own in zip(levels, places)]),
             np.concatenate(children).astype(np.uint32, order="C"),
             np.array(node_starts, np.uint64),
-            places,
+            np.concatenate(places, dtype=np.intp),
         )
 
     def metric(self, levels: Sequence[LevelMoments]) -> NodeMetric:
         """The levels' weights and loadings on these nodes."""
         n_nodes = int(self.node_starts[-1])
         weights, loadings = _zeros(n_nodes), _zeros(levels[0].loadings.shape[1] * n_nodes).reshape(-1, n_nodes)
-        for places, level in zip(self.places, levels):
-            weights[places], loadings[:, places] = level.node_weights, level.loadings.T
+        weights[self.places] = np.concatenate([level.node_weights for level in levels])
+        loadings[:, self.places] = np.concatenate([level.loadings for level in levels]).T
         return NodeMetric(weights, loadings, np.array([level.overlap for level in levels]))
 
     def energies(self, residuals: Residuals, metric: NodeMetric) -> FloatArray:

@@ -11,7 +11,8 @@ import numpy as np
 
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods.multiscale import _pyramid_kernels as kernels
-from svgenes.methods.multiscale._pyramid import Pairs, Pyramid
+from svgenes.methods.multiscale._pairs import Pairs
+from svgenes.methods.multiscale._pyramid import Pyramid
 
 _SMALL = 0.02
 _MOST_EXACT_COLUMNS = 12
