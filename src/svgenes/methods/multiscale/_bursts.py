@@ -31,7 +31,10 @@ def telling_genes(section: Section, genes: Genes) -> list[Block]:
         return []
     ranked = np.sort(genes.n_nonzero)[::-1][:_MOST_GENES]
     n_genes = max(np.searchsorted(np.cumsum(ranked), _ENOUGH_VALUES), _LEAST_GENES)
-    return list(genes.map(_as_it_is, genes.n_nonzero >= ranked[:n_genes][-1]))
+    chosen = genes.n_nonzero >= ranked[:n_genes][-1]
+    n_parts = 1 if genes.n_nonzero[chosen].sum() < 2 * _ENOUGH_VALUES else 4  # For the threads to share.
+    turn = np.cumsum(chosen) % n_parts
+    return [block for part in range(n_parts) for block in genes.map(_as_it_is, chosen & (turn == part))]
 
 
 def _as_it_is(block: Block) -> Block:

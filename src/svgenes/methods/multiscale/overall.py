@@ -14,6 +14,8 @@ from svgenes.methods.multiscale._geometry import PreparedTest
 from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._noise import Depth
 
+_SPOTS_FOR_THREADS = 15_000
+
 
 @register
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +61,17 @@ class Multiscale(Method):
 
     def block_size(self, section: Section) -> int:
         # The cost follows the non-zeros. Small blocks of sparse genes would leave threads waiting for the interpreter.
-        typical = 2**19 * section.n_genes // max(int(section.n_detected.sum()), 1)
-        return int(np.clip(min(typical, 2**28 // section.n_spots), 4, 2048))
+        n_values = int(section.n_detected.sum())
+        n_blocks = 2 * max(-(-n_values // 2**21), -(-section.n_genes // 8192)) if n_values > 2**18 else 1
+        return int(np.clip(-(-section.n_genes // n_blocks), 4, max(2**28 // section.n_spots, 4)))
 
     def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth, list[Block]]:
+        section = _threads_that_pay(section)
         grids = Grids.of(section, lay_pyramid(section, self.finest_scale))
         return grids, estimate_depth(section, genes), telling_genes(section, genes)
 
     def prepare(self, section: Section, survey: tuple[Grids, Depth, list[Block]]) -> PreparedTest:
-        grids, depth, telling = survey
+        section, (grids, depth, telling) = _threads_that_pay(section), survey
         test = PreparedTest.of(section, grids, depth)
         return test.allowing_for_spillover(section, telling) if telling else test
 
@@ -77,3 +81,8 @@ class Multiscale(Method):
     def describe(self, state: PreparedTest) -> dict[str, str | float | Array]:
         lengths = {f"length_level{number}": state.lengths[number] for number in range(state.n_shown)}
         return {**lengths, "neighbor_likeness": 0.0 if state.bursts is None else state.bursts.multiple}
+
+
+def _threads_that_pay(section: Section) -> Section:
+    """A small section's geometry is many short steps, and threads would only wait for each other."""
+    return section if section.n_spots >= _SPOTS_FOR_THREADS else section.with_depth(n_jobs=1)
