@@ -5,7 +5,7 @@ from scipy import sparse, stats
 
 import tissues
 from svgenes._space import kernels
-from svgenes._stats import kernel_tests
+from svgenes._stats import kernel_tests, spectrum
 from svgenes.methods.gaussian_process import svca
 from tissues import run, toy_reference
 
@@ -94,8 +94,9 @@ def test_tiles_and_landmarks_stay_close_to_the_exact_kernels(method, monkeypatch
     exact = run(tissue, method, **QUICK.get(method, {}))
     for module in (kernels, svca):
         monkeypatch.setattr(module, "EXACT_SPOTS", 0)
-    for module in (kernels, kernel_tests):
-        monkeypatch.setattr(module, "rank_budget", lambda n_spots: 199)
+    for module in (spectrum, kernel_tests):
+        monkeypatch.setattr(module, "SMALL_SPOTS", 0)
+    monkeypatch.setattr(kernels, "rank_budget", lambda n_spots: 199)
     approximate = run(tissue, method, **QUICK.get(method, {}))
     assert not np.allclose(approximate["score"], exact["score"], atol=1e-3)
     np.testing.assert_allclose(approximate["score"], exact["score"], rtol=0.15, atol=1.5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import linalg, optimize
+from scipy import linalg, optimize, sparse
 from scipy.spatial.distance import cdist
 
 from svgenes._space import kernels
@@ -13,7 +13,7 @@ from svgenes._stats.gaussian_process import GaussianModel
 from svgenes._stats.kernel_tests import ScoreTest
 from svgenes._stats.search import grid_maximum
 from svgenes.methods.gaussian_process._ordered_neighbors import earlier_neighbors
-from svgenes.methods.gaussian_process._vecchia import log_likelihood_ratios
+from svgenes.methods.gaussian_process._vecchia import NeighborModel, Whitening
 
 
 def scattered(n_spots, n_axes=2):
@@ -44,7 +44,7 @@ def test_the_grid_search_reaches_the_dense_likelihoods_maximum(length):
     values = np.sin(coords[:, 0] / 2) + 0.2 * coords[:, 1] + rng.normal(0, 0.7, 120)
     values -= values.mean()
     model = GaussianModel.of(kernels.decompose(coords, kernels.GAUSSIAN, length))
-    fit = model.fit(model.spectrum.rotate(values[None]), np.array([values @ values]))
+    fit = model.best(model.profile(model.spectrum.rotate(values[None]), np.array([values @ values])))
     search = optimize.minimize_scalar(
         lambda x: -dense_log_ratio(kernel, np.exp(x), np.ones((120, 1)), values), bounds=(-8, 10)
     )
@@ -82,11 +82,12 @@ def test_vecchias_likelihood_is_exact_with_all_neighbours_and_close_with_ten():
     coords, rng = scattered(80) / 2, np.random.default_rng(3)
     design = np.linalg.qr(np.c_[np.ones(80), rng.normal(size=80)])[0]
     values = np.sin(coords[:, :1]) + rng.normal(0, 0.5, (80, 1))
-    values -= design @ (design.T @ values)
+    squares = np.linalg.lstsq(design, values)[1]
     ratios = np.array([0.1, 1, 10])
     exact = [dense_log_ratio(np.exp(-cdist(coords, coords)), ratio, design, values[:, 0]) for ratio in ratios]
     for k, tolerance in ((79, 1e-9), (10, 0.1)):
-        found = log_likelihood_ratios(coords, earlier_neighbors(coords, k), ratios, design, values)
+        model = NeighborModel.of(Whitening.of(coords, earlier_neighbors(coords, k), ratios), design)
+        found = model.log_likelihood_ratios(sparse.csc_array(values), squares)
         np.testing.assert_allclose(found[0], exact, rtol=tolerance)
 
 

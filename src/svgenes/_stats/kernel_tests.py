@@ -5,16 +5,20 @@ The moments are those of each gene's own values, so they hold for a gene with a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
+from svgenes._runtime.jit import kernel
 from svgenes._stats import permutation_moments as moments
 from svgenes._stats.centred import Centred
 from svgenes._stats.quadratic import Null
-from svgenes._stats.spectrum import Spectrum, rank_budget
+from svgenes._stats.spectrum import SMALL_SPOTS, Spectrum
 from svgenes._stats.tails import log_skewed_tail
-from svgenes._types import FloatArray, IntArray
+from svgenes._types import FloatArray
+
+_MOST_RUNS = 256
 
 
 def probes(n_spots: int) -> FloatArray:
@@ -62,7 +66,11 @@ class ScoreTest:
 
     def statistic(self, centred: FloatArray, rotated: FloatArray) -> FloatArray:
         """Per gene, from its centred values and their rotation by the spectrum."""
-        return rotated**2 @ self.eigenvalues - centred**2 @ self.own
+        return self.form(rotated) - centred**2 @ self.own
+
+    def form(self, rotated: FloatArray) -> FloatArray:
+        """The statistic before the diagonal ``own`` is taken out."""
+        return _weighted_squares(np.ascontiguousarray(rotated), self.eigenvalues)
 
     def log_tail(self, statistic: FloatArray, genes: Centred) -> FloatArray:
         """The logarithm of the chance that shuffling gives a statistic at least as high."""
@@ -80,50 +88,102 @@ class ScoreTest:
         return product - product.mean(axis=1, keepdims=True)
 
 
+@kernel
+def _weighted_squares(rows: FloatArray, weights: FloatArray) -> FloatArray:
+    """In double precision, as at a short length the statistic is a small difference of two such sums."""
+    sums = np.empty(len(rows))
+    for row in range(len(rows)):
+        total = 0.0
+        for column in range(len(weights)):
+            total += weights[column] * rows[row, column] * rows[row, column]
+        sums[row] = total
+    return sums
+
+
+def short_runs(n_spots: int) -> sparse.csc_array:
+    """Runs x spots: the matrix that sums runs of four to eight spots, which no tile's border cuts, or single spots."""
+    bounds = np.arange(n_spots + 1) if n_spots <= SMALL_SPOTS else np.array([0, n_spots])
+    while np.diff(bounds).min() >= 8:
+        bounds = np.union1d(bounds, bounds[:-1] + np.diff(bounds) // 2)
+    return sparse.csr_array((np.ones(n_spots), np.arange(n_spots), bounds)).tocsc()
+
+
+class RunWeights(NamedTuple):
+    """``P = diag(weights) - sum(f f')`` for each gene, by sums over ``short_runs``, as runs x genes."""
+
+    mean: FloatArray
+    #: The sums of the weights less their mean, and of the squares of that.
+    uneven: FloatArray
+    squares: FloatArray
+    #: Those of each f, along a first axis.
+    fixed: FloatArray
+
+
 @dataclass(frozen=True, eq=False)
 class WeightedMoments:
-    """The moments of ``r'Kr`` where r has covariance P: a diagonal of weights, less what a regression removes."""
+    """The moments of ``r'Kr`` where r has covariance P: a diagonal of weights, less what a regression removes.
 
-    diagonal: FloatArray
-    row_squares: FloatArray
-    #: For each tile, where its runs of consecutive spots start, and the squared kernel between their middle spots.
-    runs: tuple[tuple[IntArray, FloatArray], ...]
+    They are exact if each spot is a run of its own. A large tile joins its short runs into at most 256 longer ones.
+    """
+
+    #: By short run, the means of K's diagonal and of its rows' squares; and the sums of these over all spots.
+    means: FloatArray
+    totals: FloatArray
+    #: By short run, the mean square on the diagonal less that between the spots of its longer run.
+    own: FloatArray
+    #: For each tile: its short runs, its longer runs' sizes, and between those the mean of K and, off the diagonal, of
+    #: its square.
+    tiles: tuple[tuple[slice, FloatArray, FloatArray, FloatArray], ...]
 
     @classmethod
-    def of(cls, spectrum: Spectrum) -> "WeightedMoments":
-        """In a tile within the rank budget each spot is a run of its own, and the moments are exact."""
-        runs = []
-        for _, part, basis in spectrum.tiles():
-            n_runs = min(len(basis), rank_budget(spectrum.n_spots))
-            bounds = np.arange(n_runs + 1) * len(basis) // n_runs
-            middle = basis[(bounds[:-1] + bounds[1:]) // 2]
-            runs.append((bounds[:-1], spectrum.stored(((middle * spectrum.values[part]) @ middle.T) ** 2)))
-        return cls(spectrum.diagonal(), spectrum.diagonal(2), tuple(runs))
+    def of(cls, spectrum: Spectrum, runs: sparse.csc_array) -> "WeightedMoments":
+        """Take the section's ``short_runs``. Four spots of a run stand for it in the kernel's square."""
+        diagonals, run_of = np.c_[spectrum.diagonal(), spectrum.diagonal(2)], runs.indices
+        sizes, n_sampled = np.bincount(run_of), 1 if spectrum.is_small else 4
+        own, tiles = runs @ diagonals[:, 0] ** 2 / sizes, []
+        for spots, part, basis in spectrum.tiles():
+            short = slice(run_of[spots][0], run_of[spots][-1] + 1)
+            n_runs = len(sizes[short]) if spectrum.is_small else min(len(sizes[short]), _MOST_RUNS)
+            lengths = sizes[short].reshape(n_runs, -1).sum(axis=1)
+            starts, scaled = np.cumsum(lengths) - lengths, basis * np.sqrt(spectrum.values[part])
+            middles = np.add.reduceat(scaled, starts) / lengths[:, None]
+            places = starts[:, None] + np.outer(lengths, np.arange(n_sampled) + 0.5) // n_sampled
+            sample = scaled[places.ravel().astype(int)]
+            squared = (sample @ sample.T) ** 2
+            np.fill_diagonal(squared, 0)
+            squared = squared.reshape(2 * (n_runs, n_sampled)).mean(axis=(1, 3))
+            squared[np.diag_indices(n_runs)] *= n_sampled / max(n_sampled - 1, 1)
+            own[short] -= np.repeat(squared.diagonal(), len(sizes[short]) // n_runs)
+            tiles.append((short, *map(spectrum.stored, (1.0 * lengths, middles @ middles.T, squared))))
+        means = spectrum.stored((runs @ diagonals).T / sizes)
+        return cls(means, diagonals.sum(axis=0), spectrum.stored(own), tuple(tiles))
 
-    def of_genes(
-        self, spectrum: Spectrum, weights: FloatArray, fixed: FloatArray
-    ) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Return tr(PK), tr(PKPK), and the factor by which weights that vary in space inflate the form's variance.
-
-        ``P = diag(weights) - sum(f f')`` over the columns f of ``fixed``, which is columns x genes x spots.
-        """
-        mean = weights.mean(axis=1)
-        uneven = weights - mean[:, None]
-        square_trace = mean**2 * self.row_squares.sum() + 2 * mean * (uneven @ self.row_squares)
-        for (spots, _, _), (starts, squared) in zip(spectrum.tiles(), self.runs):
-            pooled = uneven[:, spots]
-            pooled = spectrum.stored(pooled if len(starts) == pooled.shape[1] else np.add.reduceat(pooled, starts, 1))
-            square_trace += np.vecdot(pooled @ squared, pooled)
-        smoothed = np.array([spectrum.times(column) for column in fixed])
-        between = np.vecdot(smoothed[:, None], fixed)
-        square_trace += (between**2).sum(axis=(0, 1)) - 2 * np.vecdot(smoothed**2, weights).sum(axis=0)
+    def of_genes(self, spectrum: Spectrum, weights: RunWeights) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return tr(PK), tr(PKPK), and the factor by which weights that vary in space inflate the form's variance."""
+        mean, (diagonal, row_squares), n = weights.mean, self.totals, spectrum.n_spots
+        on_diagonal, on_rows = self.means @ weights.uneven
+        square_trace = mean**2 * row_squares + 2 * mean * on_rows + self.own @ weights.squares
+        between = np.zeros((len(weights.fixed), *weights.fixed.shape[::2]))
+        for short, lengths, level, squared in self.tiles:
+            uneven, fixed = (_joined(each[..., short, :], len(lengths)) for each in (weights.uneven, weights.fixed))
+            smoothed = level @ fixed
+            between += np.einsum("aig,big->abg", smoothed, fixed)
+            square_trace += np.einsum("ig,ig->g", squared @ uneven, uneven)
+            smoothed = np.einsum("aig,aig->ig", smoothed, smoothed)
+            square_trace -= 2 * (np.einsum("ig,ig->g", smoothed, uneven) + mean * (lengths @ smoothed))
+        square_trace += (between**2).sum(axis=(0, 1))
 
         along = spectrum.values * spectrum.constant**2
-        even = self.row_squares.sum() - 2 * along @ spectrum.values + along.sum() ** 2
+        even = row_squares - 2 * along @ spectrum.values + along.sum() ** 2
         # Each spot's own term varies with its weight too, but is no part of the shuffled test.
-        own = np.vecdot(uneven, uneven) * (self.diagonal.mean() - along.sum() / len(self.diagonal)) ** 2
+        own = weights.squares.sum(axis=0) * ((diagonal - along.sum()) / n) ** 2
         inflation = np.maximum((square_trace - own) / (mean**2 * even), 1)
-        return weights @ self.diagonal - np.trace(between), square_trace, inflation
+        return mean * diagonal + on_diagonal - np.trace(between), square_trace, inflation
+
+
+def _joined(sums: FloatArray, n_runs: int) -> FloatArray:
+    """Sum along the last axis but one, to this many runs."""
+    return sums if sums.shape[-2] == n_runs else sums.reshape(*sums.shape[:-2], n_runs, -1, sums.shape[-1]).sum(axis=-2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,5 +230,9 @@ class LikelihoodRatioNull:
         rank = 8 / skewness**2
         gain = np.geomspace(1e-4, 1e5, 400)
         penalty = rank * np.log1p(gain) + np.log1p(gain * max(level, 0) * np.sqrt(2 * rank / variance))
-        mean_square = ((2 * log_ratio[:, None] + penalty) * (1 + gain) / (rank * gain)).min(axis=1)
+        # The least, over the gains, of lines in the ratio; each line is the lowest up to where the next crosses it.
+        slope = (1 + gain) / (rank * gain)
+        crossings = np.maximum.accumulate(-np.diff(penalty * slope) / np.diff(slope))
+        lowest = np.searchsorted(crossings, 2 * log_ratio)
+        mean_square = (2 * log_ratio + penalty[lowest]) * slope[lowest]
         return null.centre + (mean_square - 1) * np.sqrt(rank * variance / 2) / n

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from svgenes._stats.panels import Panels
 from svgenes._types import FloatArray
 
-#: Up to this many spots, kernels are decomposed exactly and kept in double precision.
+#: Up to this many spots, kernels are decomposed exactly.
 EXACT_SPOTS = 1000
+#: Up to this many, they are kept in double precision, and every spot is taken singly.
+SMALL_SPOTS = 500
 
 
 def rank_budget(n_spots: int) -> int:
@@ -36,12 +40,17 @@ class Spectrum:
         sums = np.concatenate([basis.sum(axis=0) for basis in bases])
         return cls(bases, np.concatenate(values), sums / np.sqrt(sum(map(len, bases))))
 
-    @property
+    @cached_property
     def n_spots(self) -> int:
         """The size of K."""
         return sum(map(len, self.bases))
 
     @property
+    def is_small(self) -> bool:
+        """Whether speed is no reason for single precision."""
+        return self.n_spots <= SMALL_SPOTS
+
+    @cached_property
     def gower(self) -> float:
         """The expected sample variance of a draw with covariance K."""
         return float(self.values @ (1 - self.constant**2) / (self.n_spots - 1))
@@ -51,6 +60,11 @@ class Spectrum:
         """The mean eigenvalue, weighted by the variance that each carries."""
         return float(self.values @ self.values / self.values.sum())
 
+    @cached_property
+    def panels(self) -> Panels:
+        """The eigenvectors, for products with sparse genes."""
+        return Panels.of(self.bases)
+
     def tiles(self) -> Iterator[tuple[slice, slice, FloatArray]]:
         """Each tile's spots, its eigenvalues' positions, and its eigenvectors."""
         spot = column = 0
@@ -58,14 +72,20 @@ class Spectrum:
             yield slice(spot, spot := spot + len(basis)), slice(column, column := column + basis.shape[1]), basis
 
     def rotate(self, values: FloatArray) -> FloatArray:
-        """From spots to eigenvectors."""
+        """From spots to eigenvectors, in the precision of these."""
         values = values.astype(self.bases[0].dtype, copy=False)
-        return np.concatenate([values[:, spots] @ basis for spots, _, basis in self.tiles()], axis=1, dtype=float)
+        rotated = np.empty((len(values), len(self.values)), values.dtype)
+        for spots, part, basis in self.tiles():
+            np.matmul(values[:, spots], basis, out=rotated[:, part])
+        return rotated
 
     def expand(self, rotated: FloatArray) -> FloatArray:
-        """From eigenvectors to spots."""
+        """From eigenvectors to spots, likewise."""
         rotated = rotated.astype(self.bases[0].dtype, copy=False)
-        return np.concatenate([rotated[:, part] @ basis.T for _, part, basis in self.tiles()], axis=1, dtype=float)
+        values = np.empty((len(rotated), self.n_spots), rotated.dtype)
+        for spots, part, basis in self.tiles():
+            np.matmul(rotated[:, part], basis.T, out=values[:, spots])
+        return values
 
     def times(self, values: FloatArray) -> FloatArray:
         """Multiply by K."""
@@ -76,8 +96,8 @@ class Spectrum:
         return np.concatenate([basis**2 @ self.values[part] ** power for _, part, basis in self.tiles()])
 
     def stored(self, array: FloatArray) -> FloatArray:
-        """In single precision, which halves memory and time, where that is far below the approximation's error."""
-        return array if self.n_spots <= EXACT_SPOTS else array.astype(np.float32)
+        """In single precision, which halves memory and time, unless the section is small."""
+        return array if self.is_small else array.astype(np.float32, copy=False)
 
     def compact(self) -> "Spectrum":
         """With the eigenvectors in ``stored`` precision."""

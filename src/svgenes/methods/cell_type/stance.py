@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from svgenes._space.splines import patches
-from svgenes._stats.blocks import dense_genes
 from svgenes._stats.tails import log_skewed_tail
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Info, Section, register
@@ -82,7 +81,7 @@ class Stance(RandomSurfaces):
         self.require_number("bandwidth", above=0.999 * _LEAST_BANDWIDTH)
 
     def survey(self, section: Section, genes: Genes) -> tuple[Stabiliser, float]:
-        stabiliser = Stabiliser.of(section, genes, dense_genes, np.log(section.depth)[:, None])
+        stabiliser = Stabiliser.of(section, genes, np.log(section.depth)[:, None])
         if self.bandwidth is not None:
             return stabiliser, self.bandwidth
         common = genes.n_nonzero >= min(0.05 * section.n_spots, genes.n_nonzero.max(initial=0))
@@ -110,7 +109,7 @@ class Stance(RandomSurfaces):
         return _State(model, stabiliser, bandwidth, parts, _overall_traces(kernel, section.proportions), components)
 
     def test(self, state: _State, block: Block) -> tuple[list[Columns], Columns]:
-        values = state.stabiliser.residuals(dense_genes(block))
+        values = state.stabiliser.residuals(block).dense
         statistic = np.zeros(len(values))
         for spots, weight, kernel in state.parts:
             [projection] = kernel.projections(values[:, spots], weight)
@@ -126,7 +125,7 @@ class Stance(RandomSurfaces):
 
 
 def _bandwidths(rule: Callable[[FloatArray], FloatArray], stabiliser: Stabiliser, block: Block) -> FloatArray:
-    values = stabiliser.residuals(dense_genes(block))
+    values = stabiliser.residuals(block).dense
     values = values[np.ptp(values, axis=1) > 1e-9]
     return rule(values) if len(values) else np.empty(0)
 

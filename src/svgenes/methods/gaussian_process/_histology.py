@@ -16,7 +16,7 @@ def fit_patterns(spectrum: Spectrum, values: FloatArray, n_patterns: int) -> tup
     posterior is variational, with patterns independent of memberships.
     """
     n_genes, n_sites = values.shape
-    rotated = spectrum.rotate(values / values.std(axis=1, keepdims=True))
+    rotated = spectrum.rotate(values / values.std(axis=1, keepdims=True)).astype(float)
     shares, noise = _start(rotated * np.sqrt(spectrum.values / (1 + spectrum.values)), n_patterns), 1.0
     for _ in range(_MAX_STEPS):
         sizes = shares.sum(axis=0)
@@ -29,7 +29,7 @@ def fit_patterns(spectrum: Spectrum, values: FloatArray, n_patterns: int) -> tup
             break
     members = np.bincount(shares.argmax(axis=1))
     order = np.argsort(-members, kind="stable")[: np.count_nonzero(members)]
-    return spectrum.expand(patterns[order]), shares[:, order]
+    return spectrum.expand(patterns[order]).astype(float), shares[:, order]
 
 
 def _start(smoothed: FloatArray, n_patterns: int) -> FloatArray:

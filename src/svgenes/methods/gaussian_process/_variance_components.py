@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from svgenes._runtime.jit import kernel
-from svgenes._stats.design import solve
 from svgenes._stats.search import RatioGrid, value_at
 from svgenes._stats.spectrum import Spectrum
 from svgenes._types import BoolArray, FloatArray, IntArray
@@ -28,16 +27,16 @@ class Targets(NamedTuple):
     Here ``v = F direction`` and ``u = norm feature - v``, where ``own = norm direction``.
     """
 
-    #: Rows x spots: each gene's feature, and then the values to explain of those genes where the two differ.
-    vectors: FloatArray
-    #: Per gene, the row of the values to explain.
-    row: IntArray
-    #: ``vectors`` times F.
+    #: Genes x components: the products with F of each gene's feature, and of the values to explain.
+    feature_loadings: FloatArray
     loadings: FloatArray
     #: Per gene: feature x feature, feature x values and values x values.
     products: FloatArray
     direction: FloatArray
     norm: FloatArray
+
+    def of_genes(self, genes: BoolArray) -> "Targets":
+        return Targets(*(each[genes] for each in self))
 
 
 class Fit(NamedTuple):
@@ -47,8 +46,6 @@ class Fit(NamedTuple):
     log_ratio: FloatArray
     #: The intrinsic, environmental and interaction variances, over that of the noise.
     variances: FloatArray
-    #: The ratio a in the model without spatial terms.
-    null_ratio: FloatArray
 
 
 def _grid(eigenvalues: FloatArray, gower: float, n_points: int) -> RatioGrid:
@@ -73,24 +70,46 @@ class Intrinsic:
         """Take the components at length one."""
         return cls(vectors * np.sqrt(sizes), sizes, floor, _grid(sizes, sizes.sum() / len(vectors), 10))
 
-    def targets(self, feature: FloatArray, differs: BoolArray, values: FloatArray) -> Targets:
-        """Take genes x spots as they entered F, and the values to explain in their place for the genes that differ."""
-        vectors = np.vstack([feature, values])
-        row = np.where(differs, len(feature) + np.cumsum(differs) - 1, np.arange(len(feature)))
-        loadings, squares = vectors @ self.features, np.vecdot(vectors, vectors)
-        products = np.array([squares[: len(row)], np.vecdot(feature, vectors[row]), squares[row]])
-        own = loadings[: len(row)] / (self.sizes + self.floor)
+    def targets(self, feature_loadings: FloatArray, loadings: FloatArray, products: FloatArray) -> Targets:
+        """Find each gene's own part in F."""
+        own = feature_loadings / (self.sizes + self.floor)
         norm = np.maximum(np.linalg.norm(own, axis=1), 1e-100)
-        return Targets(vectors, row, loadings, products, own / norm[:, None], norm)
+        return Targets(feature_loadings, loadings, products, own / norm[:, None], norm)
 
-    def residuals(self, genes: Targets, ratio: FloatArray) -> FloatArray:
-        """What the other genes leave unexplained of each gene's feature, at this ratio a."""
-        feature, loadings = genes.vectors[: len(ratio)], genes.loadings[: len(ratio)]
-        own, squares = genes.direction * genes.norm[:, None], genes.products[0, :, None]
-        half = (loadings - squares * own / 2)[:, :, None] * own[:, None]
-        system = np.eye(len(self.sizes)) + ratio[:, None, None] * (np.diag(self.sizes) - half - half.mT)
-        effects = ratio[:, None] * solve(system, loadings - squares * own)
-        return feature - effects @ self.features.T + np.vecdot(effects, own)[:, None] * feature
+    def fit(self, genes: Targets) -> tuple[FloatArray, FloatArray]:
+        """The ratio a in the model without spatial terms, and the variance that it gives F, over that of the noise."""
+        a, (ff, fy, yy), norm = self.grid.ratios, genes.products.T, genes.norm
+        v = genes.direction * self.sizes
+        u = norm[:, None] * genes.feature_loadings - v
+        uv, vv, vy = (np.vecdot(each, genes.direction) for each in (u, v, genes.loadings))
+        plain = np.array([norm**2 * ff - 2 * uv - vv, uv, vv, norm * fy - vy, vy, yy])
+        gained, vectors = plain[0] - plain[2], np.array([u, v, genes.loadings])
+        pairs = vectors[_FIRST[:6]] * vectors[_SECOND[:6]]
+        uu, uv, vv, uy, vy, yy = plain[..., None] - pairs @ (a / (1 + np.outer(self.sizes, a)))
+        # u joins the covariance, and v leaves.
+        joins = 1 + a * uu
+        leaves = 1 - a * (vv - a * uv**2 / joins)
+        residual = yy - a * uy**2 / joins + a * (vy - a * uv * uy / joins) ** 2 / leaves
+        deviance = len(self.features) * np.log(residual) + np.log(joins * leaves)
+        ratio = self.grid.ratio_at(
+            self.grid.maximise((deviance + np.log1p(np.outer(self.sizes, a)).sum(axis=0)) / -2)[1]
+        )
+        return ratio, ratio * (self.sizes.sum() + gained) / (len(self.features) - 1)
+
+    def effects(self, genes: Targets, ratio: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """The effects of F on each gene's feature and on its values, at this ratio a, as 2 x genes x components.
+
+        With them come the multiples of the feature that must be added back, since F holds the gene itself.
+        """
+        own, ratio = genes.direction * genes.norm[:, None], ratio[:, None]
+        half = genes.feature_loadings - genes.products[:, :1] * own / 2
+        right = np.array([genes.feature_loadings, genes.loadings]) - genes.products.T[:2, :, None] * own
+        # The system is a diagonal less half own' + own half', which Woodbury's identity solves.
+        inverse = ratio / (1 + ratio * self.sizes)
+        low, swapped = np.stack([half, own], axis=2) * inverse[..., None], np.stack([own, half], axis=1)
+        plain = (right * inverse)[..., None]
+        effects = (plain + low @ np.linalg.solve(np.eye(2) - swapped @ low, swapped @ plain))[..., 0]
+        return effects, np.vecdot(effects, own)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +142,7 @@ class Components:
     @classmethod
     def of(cls, intrinsic: Intrinsic, spectrum: Spectrum) -> "Components":
         """Factorise the covariance at every point of the grid."""
-        s, rotated = spectrum.values, spectrum.rotate(intrinsic.features.T).T
+        s, rotated = spectrum.values, spectrum.rotate(intrinsic.features.T).T.astype(float)
         by_environment = _grid(s, spectrum.gower, 9)
         gain = np.outer(by_environment.ratios, s)
         table = (s - 1) ** np.arange(3)[:, None] / (1 + gain[:, None]) - _SIGNS[:, None]
@@ -163,18 +182,20 @@ class Components:
             log_determinants=log_determinants[..., None] + np.log1p(intrinsic_gain).sum(axis=3),
         )
 
-    def fit(self, genes: Targets) -> Fit:
-        """Maximise over a, then c, then b."""
+    def fit(self, genes: Targets, rotated: FloatArray, row: IntArray) -> Fit:
+        """Maximise over a, then c, then b.
+
+        ``rotated`` holds the genes' features and then such values as differ from these; ``row`` says which are whose.
+        """
         spectrum, intrinsic = self.spectrum, self.intrinsic
-        rotated = spectrum.rotate(genes.vectors)
-        loadings, products = self._inner_products(genes, rotated)
+        loadings, products = self._inner_products(genes, rotated, row)
         over_c, a_index = np.stack([self._over_a(i, loadings, products) for i in range(len(self.mixing))], 2)
         over_b, c_index = self.interaction_grid.maximise(over_c)
         log_likelihood, b_index = self.environment_grid.maximise(over_b)
 
         to_mean = spectrum.constant * spectrum.values
         v_mean = genes.direction @ (to_mean @ self.rotated_features)
-        u_mean = genes.norm * (rotated[: len(genes.row)] @ to_mean) - v_mean
+        u_mean = genes.norm * (rotated[: len(row)] @ to_mean) - v_mean
         gained = products[:, 0, 0] - products[:, 1, 1]
         interaction_size = self.interaction_size + self.mixing[0, 2] @ gained - u_mean**2 + v_mean**2
         a = intrinsic.grid.ratio_at(value_at(value_at(a_index, c_index), b_index))
@@ -183,29 +204,26 @@ class Components:
             self.environment_grid.ratio_at(b_index) * spectrum.gower,
             self.interaction_grid.ratio_at(value_at(c_index, b_index)) * interaction_size / (spectrum.n_spots - 1),
         ]
-        null_ratio = intrinsic.grid.ratio_at(a_index[:, 0, 0])
-        return Fit(log_likelihood - over_c[:, 0, 0], np.maximum(variances, 0), null_ratio)
+        return Fit(log_likelihood - over_c[:, 0, 0], np.maximum(variances, 0))
 
-    def _inner_products(self, genes: Targets, rotated: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def _inner_products(self, genes: Targets, rotated: FloatArray, row: IntArray) -> tuple[FloatArray, FloatArray]:
         """The products of u, v and the values with F (3 x components x genes) and with each other (3 x 3 x genes).
 
         A first axis runs over the matrices that ``mixing`` weighs. Being in the span of F, v takes no sum over spots.
         """
-        n_genes, features, direction = len(genes.row), self.rotated_features, genes.direction.T
+        n_genes, direction = len(row), genes.direction.T
+        features, functions = map(self.spectrum.stored, (self.rotated_features, self.functions))
         # Whichever side has fewer vectors takes the eigenvalues.
         if len(rotated) < features.shape[1]:
-            loadings = [(rotated * function) @ features for function in self.functions]
+            by_row = np.array([(rotated * function) @ features for function in functions]).mT
         else:
-            loadings = [rotated @ (function[:, None] * features) for function in self.functions]
-        by_row = np.array([*loadings, genes.loadings]).mT
-        v, y = self.grams @ direction, by_row[..., genes.row]
-        u = genes.norm * by_row[..., :n_genes] - v
+            by_row = np.array([rotated @ (function[:, None] * features) for function in functions]).mT
+        v, y = self.grams @ direction, np.vstack([by_row[..., row], genes.loadings.T[None]])
+        u = genes.norm * np.vstack([by_row[..., :n_genes], genes.feature_loadings.T[None]]) - v
 
-        squares = self.functions @ (rotated**2).T
-        cross = self.functions @ (rotated[:n_genes] * rotated[genes.row]).T
-        ff, fy, yy = np.hstack(
-            [np.array([squares[:, :n_genes], cross, squares[:, genes.row]]), genes.products[:, None]]
-        )
+        rotated = rotated.astype(float)
+        squares, cross = self.functions @ (rotated**2).T, self.functions @ (rotated[:n_genes] * rotated[row]).T
+        ff, fy, yy = np.hstack([np.array([squares[:, :n_genes], cross, squares[:, row]]), genes.products.T[:, None]])
         uv, vv, vy = ((each * direction).sum(axis=1) for each in (u, v, y))
         uu, uy = genes.norm**2 * ff - 2 * uv - vv, genes.norm * fy - vy
         return np.stack([u, v, y], axis=1), np.moveaxis(np.array([[uu, uv, uy], [uv, vv, vy], [uy, vy, yy]]), 2, 0)

@@ -10,15 +10,25 @@ from scipy import sparse
 from svgenes._space.graphs import edge_lengths
 from svgenes._space.kernels import length_grid
 from svgenes._space.sites import Sites
-from svgenes._stats.centred import Centred
+from svgenes._stats.blocks import with_values
 from svgenes._stats.kernel_tests import LikelihoodRatioNull, probes
 from svgenes._stats.quadratic import GraphForm, Null
 from svgenes._stats.search import RatioGrid, grid_maximum, value_at
-from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
-from svgenes.methods import Info, Method, Section, register
+from svgenes._stats.split import Split
+from svgenes._types import Block, Columns, FloatArray, Graph
+from svgenes.methods import Info, Section, register
 from svgenes.methods.gaussian_process._ordered_neighbors import earlier_neighbors
-from svgenes.methods.gaussian_process._scales import centred, credible, design_of, sites_of, status_of
-from svgenes.methods.gaussian_process._vecchia import log_likelihood_ratios
+from svgenes.methods.gaussian_process._scales import SiteMethod, centred, credible, design_of, status_of
+from svgenes.methods.gaussian_process._vecchia import NeighborModel, Whitening
+
+
+@dataclass(frozen=True)
+class _Covariances:
+    lengths: FloatArray
+    grids: list[RatioGrid]
+    #: Length by length, at each ratio but the first, which is zero.
+    model: NeighborModel
+    ratio_null: LikelihoodRatioNull
 
 
 @dataclass(frozen=True)
@@ -27,15 +37,12 @@ class _State:
     #: None if the values are not counts.
     size_factors: FloatArray | None
     design: FloatArray
-    neighbors: IntArray
-    lengths: FloatArray
-    grids: list[RatioGrid]
-    ratio_null: LikelihoodRatioNull
+    covariances: _Covariances
 
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class NnSvg(Method):
+class NnSvg(SiteMethod):
     r"""nnSVG: a nearest-neighbour Gaussian process, with a length scale for each gene.
 
     Log-normalised counts follow :math:`N(X\beta, \sigma^2 \exp(-d / l) + \tau^2 I)`. The likelihood conditions each
@@ -47,6 +54,8 @@ class NnSvg(Method):
     ----------
     n_neighbors
         The number of earlier spots on which each spot is conditioned.
+    max_sites
+        A larger section's spots are pooled, in equal numbers, into at most this many sites.
     """
 
     n_neighbors: int = 10
@@ -64,14 +73,16 @@ class NnSvg(Method):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.require_number("n_neighbors", whole=True, at_most=100)
 
-    def block_size(self, section: Section) -> int:
-        # The weights are solved for again in each block, as keeping them would take 14 kB per spot.
-        return int(np.clip(2**25 // section.n_spots, 16, 192))
-
     def prepare(self, section: Section, survey: None) -> _State:
-        sites = sites_of(section)
+        sites = self.sites_of(section)
+        depth, design = sites.amounts(section.depth), design_of(section, sites)
+        covariances = section.once("covariances", partial(self._covariances, section, sites, design))
+        return _State(sites, depth / depth.mean() if section.is_counts else None, design, covariances)
+
+    def _covariances(self, section: Section, sites: Sites, design: FloatArray) -> _Covariances:
         neighbors = earlier_neighbors(sites.coords, min(self.n_neighbors, len(sites) - 1))
         shortest, longest = length_grid(sites.coords, 2)
         lengths = np.geomspace(shortest / 2, longest, 10)
@@ -85,35 +96,35 @@ class NnSvg(Method):
             RatioGrid.spanning(ratio, 20 * length / lengths[0], 12, 1 + level)
             for ratio, length, level in zip(least, lengths, levels)
         ]
-        depth = sites.averaging @ section.depth
-        size_factors = depth / depth.mean() if section.is_counts else None
-        ratio_null = LikelihoodRatioNull.of(nulls, levels, sketches)
-        return _State(sites, size_factors, design_of(section, sites), neighbors, lengths, grids, ratio_null)
+        parts = section.map(
+            lambda k: Whitening.of(sites.coords / lengths[k], neighbors, grids[k].ratios[1:]), range(10)
+        )
+        model = NeighborModel.of(Whitening.joined(parts), design)
+        return _Covariances(lengths, grids, model, LikelihoodRatioNull.of(nulls, levels, sketches))
 
-    def score(self, state: _State, block: Block) -> Columns:
-        values, design = state.sites.values(block), state.design
+    def score_sites(self, state: _State, values: Block) -> Columns:
+        covariances = state.covariances
         if state.size_factors is not None:
-            values = np.log2(1 + values / state.size_factors)
-        residuals = np.ascontiguousarray(values.T - design @ (values @ design).T)
+            values = with_values(values, np.log2(1 + values.data / state.size_factors[values.indices]))
+        genes, _ = Split(values, -(values.T @ state.design), state.design.T).moments(state.design[:, :0])
+        profiles = np.split(covariances.model.log_likelihood_ratios(values, genes.squares), 10, axis=1)
         log_ratios, ratios = [], []
-        for length, grid in zip(state.lengths, state.grids):
-            coords = state.sites.coords / length
-            profile = log_likelihood_ratios(coords, state.neighbors, grid.ratios[1:], design, residuals)
-            log_ratio, index = grid.maximise(np.c_[np.zeros(len(values)), profile])
+        for profile, grid in zip(profiles, covariances.grids):
+            log_ratio, index = grid.maximise(np.c_[np.zeros(len(profile)), profile])
             log_ratios.append(log_ratio)
             ratios.append(grid.ratio_at(index))
 
-        log_lengths = np.log(state.lengths)
+        log_lengths = np.log(covariances.lengths)
         log_ratio, index = grid_maximum(np.transpose(log_ratios), log_lengths)
         share = value_at(1 - 1 / (1 + np.transpose(ratios)), index)
         length = np.exp(np.interp(index, np.arange(len(log_lengths)), log_lengths))
-        log_p = state.ratio_null.log_tail(log_ratio, Centred.of_dense(residuals))
+        log_p = covariances.ratio_null.log_tail(log_ratio, genes)
         return {
             "score": 2 * credible(log_ratio, log_p),
             "log_pval": log_p,
             "lr_stat": 2 * log_ratio,
             "effect": share,
-            "status": status_of(residuals.T, values),
+            "status": status_of(genes.squares, values),
             "length_scale": np.where(share > 0, length, np.nan),
             "pval_published": np.exp(-log_ratio),
         }

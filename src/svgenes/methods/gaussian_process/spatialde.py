@@ -11,13 +11,14 @@ from svgenes._space.kernels import COSINE, decompose, linear_spectrum
 from svgenes._space.sites import Sites
 from svgenes._stats.gaussian_process import GaussianModel
 from svgenes._stats.multiple import benjamini_hochberg
+from svgenes._stats.split import Rotation, Split
 from svgenes._types import Block, Columns, FloatArray
-from svgenes.methods import Genes, Info, Method, Section, register
+from svgenes.methods import Genes, Info, Section, register
 from svgenes.methods._fits import Read, Rows
 from svgenes.methods.gaussian_process._histology import fit_patterns
 from svgenes.methods.gaussian_process._naivede import Stabiliser, likelihood_ratio_test
 from svgenes.methods.gaussian_process._periodogram import Periodogram
-from svgenes.methods.gaussian_process._scales import MAX_SPOTS, Scales, at_best, sites_of
+from svgenes.methods.gaussian_process._scales import Scales, SiteMethod, at_best
 
 #: Each pattern's number of parameters.
 _PATTERNS = {"general": 4, "periodic": 4, "linear": 3}
@@ -30,14 +31,14 @@ class _State:
     sites: Sites
     stabiliser: Stabiliser
     scales: Scales
-    #: The periodic model at each length, then the linear one.
-    rivals: list[GaussianModel]
+    #: The periodic model at each length, then the linear one; none if patterns are not classified.
+    rivals: list[tuple[GaussianModel, Rotation]]
     periodogram: Periodogram
 
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class SpatialDE(Method):
+class SpatialDE(SiteMethod):
     r"""SpatialDE: is a Gaussian process a better model of a gene than independent noise?
 
     Stabilised counts, with log depth regressed out, follow :math:`N(\mu, \sigma^2 (K + \delta I))` with
@@ -51,6 +52,8 @@ class SpatialDE(Method):
         Also fit periodic and linear kernels, and choose among the three kinds of pattern by BIC.
     n_patterns
         Group the significant genes into at most this many patterns (automatic expression histology); 0 skips that.
+    max_sites
+        A larger section's spots are pooled, in equal numbers, into at most this many sites.
     """
 
     classify: bool = True
@@ -65,42 +68,41 @@ class SpatialDE(Method):
         citation="Svensson, Teichmann and Stegle (2018), Nature Methods 15:343",
         effect="Fraction of spatial variance",
         covariates=True,
-        max_spots=MAX_SPOTS,
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.require_choice("classify", (True, False))
         self.require_number("n_patterns", above=-1, at_most=100, whole=True)
 
     def survey(self, section: Section, genes: Genes) -> tuple[Sites, Stabiliser]:
-        sites = sites_of(section)
+        sites = self.sites_of(section)
         nuisance = np.log(sites.averaging @ section.depth)[:, None]
         if section.covariates is not None:
             nuisance = np.c_[nuisance, sites.averaging @ section.covariates]
-        return sites, Stabiliser.of(section, genes, sites.values, nuisance)
+        return sites, Stabiliser.of(section, genes, nuisance, sites.values)
 
     def prepare(self, section: Section, survey: tuple[Sites, Stabiliser]) -> _State:
         sites, stabiliser = survey
-        scales, rivals = Scales.of(section, sites.coords), []
-        if self.classify:
-            periodic = section.once(
-                "periodic", lambda: section.map(partial(_periodic_model, sites.coords), scales.lengths)
-            )
-            rivals = [*periodic, GaussianModel.of(linear_spectrum(sites.coords))]
+        scales, models = Scales.of(section, sites.coords, stabiliser.shapes), []
+        if self.classify and section.purpose != "calls":
+            decomposed = partial(section.map, partial(_periodic_model, sites.coords), scales.lengths)
+            periodic = section.once("periodic", decomposed)
+            models = [*periodic, GaussianModel.of(linear_spectrum(sites.coords).compact())]
+        rivals = [(model, Rotation.of(model.spectrum, stabiliser.shapes)) for model in models]
         return _State(sites, stabiliser, scales, rivals, Periodogram.of(sites.coords))
 
-    def score(self, state: _State, block: Block) -> Columns:
-        values = state.sites.values(block)
+    def score_sites(self, state: _State, values: Block) -> Columns:
         residuals = state.stabiliser.residuals(values)
-        columns = likelihood_ratio_test(state.scales, residuals, values)
-        return columns | _classify(state, residuals, columns["llr"], columns["log_pval"]) if self.classify else columns
+        columns = likelihood_ratio_test(state.scales, residuals)
+        return columns | _classify(state, residuals, columns) if state.rivals else columns
 
     def explain(self, state: _State, results: Columns, read: Read) -> dict[str, list[Rows]]:
         called = np.flatnonzero(benjamini_hochberg(results["log_pval"]) < 0.05)
         if not (self.n_patterns and len(called)):
             return {}
         best = called[np.argsort(-results["score"][called])][: max(_MOST_VALUES // len(state.sites), 50)]
-        values = state.stabiliser.residuals(state.sites.values(read(np.sort(best))))[np.argsort(np.argsort(best))]
+        values = state.stabiliser.residuals(state.sites.values(read(np.sort(best)))).dense[np.argsort(np.argsort(best))]
         # Many genes can outweigh a length that is too short for them, but not one that is too long.
         length = np.quantile(np.nan_to_num(results["length_scale"][best]), 0.1, method="lower")
         number = np.abs(state.scales.lengths - length).argmin()
@@ -117,19 +119,21 @@ def _periodic_model(coords: FloatArray, period: float) -> GaussianModel:
     return GaussianModel.of(decompose(coords, COSINE, period).compact())
 
 
-def _classify(state: _State, residuals: FloatArray, general: FloatArray, log_p: FloatArray) -> Columns:
-    squares = np.vecdot(residuals, residuals)
-    fits = np.array([model.fit(model.spectrum.rotate(residuals), squares).log_ratio for model in state.rivals])
+def _classify(state: _State, residuals: Split, general: Columns) -> Columns:
+    profiles = ((model, model.profile(rotate(residuals), general["_squares"])) for model, rotate in state.rivals)
+    fits = np.array([model.best(profile).log_ratio for model, profile in profiles])
     periodic = at_best({"llr": fits[:-1], "period": state.scales.lengths}, fits[:-1])
     penalty = np.log(len(state.sites)) * np.array(list(_PATTERNS.values()))
-    bic = penalty - 2 * np.c_[general, periodic["llr"], fits[-1]]
+    bic = penalty - 2 * np.c_[general["llr"], periodic["llr"], fits[-1]]
     # As published; the usual weights are exp(-BIC / 2).
     probability = special.softmax(-bic, axis=1)
     # The kernel's ten periods are too far apart to measure one by, and a gene without a pattern has none.
-    period = [state.periodogram.period(own) if p < np.log(0.01) else np.nan for own, p in zip(residuals, log_p)]
+    period, patterned = np.full(len(residuals), np.nan), general["log_pval"] < np.log(0.01)
+    if patterned.any():
+        period[patterned] = np.concatenate(list(map(state.periodogram.periods, residuals.of_genes(patterned).pieces())))
     return {
         "pattern": np.array(list(_PATTERNS))[bic.argmin(axis=1)],
-        "period": np.array(period),
+        "period": period,
         "period_published": np.where(periodic["llr"] > 0, periodic["period"], np.nan),
         **{f"prob_{name}": column for name, column in zip(_PATTERNS, probability.T)},
     }

@@ -5,20 +5,25 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from scipy import fft, sparse
+from scipy import fft
 from scipy.spatial.distance import cdist
 
+from svgenes._runtime.jit import kernel as compiled
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._space.order import snapped
 from svgenes._stats import permutation_moments as moments
+from svgenes._stats.blocks import dense_genes, kernel_arrays
 from svgenes._stats.quadratic import Null
-from svgenes._types import FloatArray
+from svgenes._types import Block, FloatArray, IntArray
 
 #: A kernel as a function of distance, which is 1 at 0.
 Profile: TypeAlias = Callable[[FloatArray], FloatArray]
 
 MOST_EXACT_SPOTS = 1500
 _SAMPLED_ROWS = 12
+_AT_ONCE = 16
+#: A transform takes as long as summing this many ordered pairs for each node of its grid.
+_PAIRS_PER_NODE = 6
 
 
 def kernel_bank(coords: FloatArray, profiles: Sequence[Profile]) -> "KernelBank":
@@ -35,6 +40,10 @@ class KernelBank(ABC):
     @abstractmethod
     def forms(self, vectors: FloatArray, kernels: slice = slice(None)) -> FloatArray:
         """Vectors x kernels: v'Kv for each row v."""
+
+    def centred_forms(self, block: Block, mean: FloatArray) -> FloatArray:
+        """Genes x kernels: the forms of the genes less their means."""
+        return self.forms(dense_genes(block) - mean[:, None])
 
     @abstractmethod
     def _sums(self, kernel: int) -> tuple[FloatArray, float]:
@@ -106,35 +115,85 @@ class _Spectra(KernelBank):
         self.shape = tuple(nodes.max(axis=0) + 1)
         # Twice the size, so that no pair meets around the back.
         self.padded = tuple(fft.next_fast_len(2 * int(size), real=True) for size in self.shape)
-        self.nodes = tuple(nodes.T)
-        flat = np.ravel_multi_index(self.nodes, self.shape)
-        self.to_grid = sparse.csc_array(
-            (np.ones(n_spots), flat, np.arange(n_spots + 1)), (np.prod(self.shape), n_spots)
-        )
+        self.cells = np.ravel_multi_index(tuple(nodes.T), self.shape)
 
-        lags = np.ix_(*(np.minimum(np.arange(size), np.arange(size, 0, -1)) * step for size in self.padded))
-        distances = np.sqrt(sum(lag**2 for lag in lags))
-        self.occupancy = self._transform(np.ones(n_spots))
-        n_pairs = np.round(fft.irfftn(np.abs(self.occupancy) ** 2, self.padded))
+        lags = np.ix_(*(np.minimum(np.arange(size), np.arange(size, 0, -1)) for size in self.padded))
+        squared, distance_of = np.unique(sum(lag**2 for lag in lags), return_inverse=True)
+        distance_of = distance_of.reshape(self.padded)
+        #: Kernels x the distinct distances between nodes.
+        self.by_distance = np.array([profile(step * np.sqrt(squared)) for profile in profiles])
+        occupancy = self._transform(np.ones(n_spots), float)
+        n_pairs = np.round(fft.irfftn(np.abs(occupancy) ** 2, self.padded))
         # A real transform holds one of each mirrored pair of frequencies.
-        frequency = np.arange(self.occupancy.shape[-1])
-        self.weights = np.where(2 * frequency % self.padded[-1] == 0, 1, 2) / np.prod(self.padded)
-        self.spectra, self.squares = np.empty((len(profiles), self.occupancy.size)), []
-        for spectrum, profile in zip(self.spectra, profiles):
+        frequency = np.arange(occupancy.shape[-1])
+        weights = np.where(2 * frequency % self.padded[-1] == 0, 1, 2) / np.prod(self.padded)
+        self.spectra, self.squares = np.empty((len(profiles), occupancy.size), np.float32), []
+        self.rows = np.empty((n_spots, len(profiles)))
+        for number, by_distance in enumerate(self.by_distance):
             stop_if_interrupted()
-            values = profile(distances)
-            spectrum[:] = (fft.rfftn(values).real * self.weights).ravel()
+            values = by_distance[distance_of]
+            spectrum = fft.rfftn(values).real
+            self.spectra[number] = (spectrum * weights).ravel()
+            self.rows[:, number] = fft.irfftn(spectrum * occupancy, self.padded)[tuple(nodes.T)]
             self.squares.append(float(np.vdot(n_pairs, values**2)))
 
-    def _transform(self, vector: FloatArray) -> FloatArray:
+        # In a table of all lags, with zero in the middle, the lag between two spots is the difference of their places.
+        self.lag_distances = distance_of[np.ix_(*(np.arange(1 - size, size) for size in self.shape))].astype(np.uint32)
+        self.places = np.ravel_multi_index(tuple(nodes.T), self.lag_distances.shape).astype(np.int32)
+
+    def _transform(self, vector: FloatArray, precision: type) -> FloatArray:
+        grid = np.bincount(self.cells, vector, np.prod(self.shape)).astype(precision).reshape(self.shape)
         # Axis by axis, which spares the first pass the rows that are only padding.
-        rows = fft.rfft((self.to_grid @ vector).reshape(self.shape), self.padded[-1])
+        rows = fft.rfft(grid, self.padded[-1])
         return fft.fftn(rows, self.padded[:-1], axes=range(len(self.shape) - 1), overwrite_x=True)
 
     def forms(self, vectors: FloatArray, kernels: slice = slice(None)) -> FloatArray:
-        powers = (np.abs(self._transform(vector).ravel()) ** 2 for vector in vectors)
-        return np.array([self.spectra[kernels] @ power for power in powers])
+        forms, powers = [], np.empty((_AT_ONCE, self.spectra.shape[1]), np.float32)
+        for first in range(0, len(vectors), _AT_ONCE):
+            some = vectors[first : first + _AT_ONCE]
+            sizes = np.abs(some).max(axis=1, keepdims=True).clip(1e-100)  # Keeps the powers within single precision.
+            for vector, power in zip(some / sizes, powers):
+                _fill_power(self._transform(vector, np.float32).reshape(-1).view(np.float32), power)
+            forms.append(sizes**2 * (powers[: len(some)] @ self.spectra[kernels].T))
+        return np.vstack(forms)
+
+    def centred_forms(self, block: Block, mean: FloatArray) -> FloatArray:
+        """A gene with few pairs of non-zeros is summed pair by pair, which is up to 100 times as fast."""
+        forms = np.empty((len(mean), len(self.profiles)))
+        is_sparse = np.diff(block.indptr) < np.sqrt(_PAIRS_PER_NODE * np.prod(self.padded))
+        if not is_sparse.all():
+            forms[~is_sparse] = super().centred_forms(block[:, ~is_sparse], mean[~is_sparse])
+        block, mean = block[:, is_sparse], mean[is_sparse, None]
+        starts, spots, values = kernel_arrays(block)
+        places = self.places[spots]
+        pairs, sums = np.empty((len(mean), len(self.profiles))), np.empty((_AT_ONCE, self.by_distance.shape[1]))
+        for first in range(0, len(mean), _AT_ONCE):
+            some = sums[: len(mean) - first]
+            _sum_pairs(starts[first:], places, values, self.lag_distances.ravel(), some)
+            pairs[first : first + _AT_ONCE] = some @ self.by_distance.T
+        forms[is_sparse] = pairs - 2 * mean * (block.T @ self.rows) + mean**2 * self.rows.sum(axis=0)
+        return forms
 
     def _sums(self, kernel: int) -> tuple[FloatArray, float]:
-        spectrum = self.spectra[kernel].reshape(self.occupancy.shape) / self.weights
-        return fft.irfftn(spectrum * self.occupancy, self.padded)[self.nodes], self.squares[kernel]
+        return self.rows[:, kernel], self.squares[kernel]
+
+
+@compiled
+def _fill_power(parts: FloatArray, power: FloatArray) -> None:
+    """From real and imaginary parts in turn."""
+    for k in range(len(power)):
+        power[k] = parts[2 * k] * parts[2 * k] + parts[2 * k + 1] * parts[2 * k + 1]
+
+
+@compiled
+def _sum_pairs(starts: IntArray, places: IntArray, values: FloatArray, distances: IntArray, sums: FloatArray) -> None:
+    """Fill genes x distances with the products of the genes' values in all ordered pairs of spots."""
+    for gene in range(len(sums)):
+        own = sums[gene]
+        for distance in range(len(own)):
+            own[distance] = 0
+        for first in range(starts[gene], starts[gene + 1]):
+            middle, twice = len(distances) // 2 - places[first], 2 * values[first]
+            own[0] += values[first] * values[first]
+            for second in range(starts[gene], first):
+                own[distances[np.uint64(middle + places[second])]] += twice * values[second]

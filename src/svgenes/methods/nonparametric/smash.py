@@ -12,7 +12,6 @@ from svgenes._space.gaps import close_gaps
 from svgenes._space.kernels import COSINE, GAUSSIAN, Kernel
 from svgenes._space.order import distinct_rows
 from svgenes._stats import permutation_moments as moments
-from svgenes._stats.blocks import dense_genes
 from svgenes._stats.centred import Centred
 from svgenes._stats.multiple import cauchy
 from svgenes._stats.quadratic import Null
@@ -77,8 +76,14 @@ class SMASH(Method):
         return _Linear(features, np.maximum(1 - explained.sum(axis=0) / max(len(explained), 1), 1e-12))
 
     def prepare(self, section: Section, survey: _Linear) -> _Kernels:
+        return _Kernels(survey, *section.once("kernels", partial(self._kernels, section)))
+
+    def block_size(self, section: Section) -> int:
+        return int(np.clip(2**22 // section.n_spots, 1, 256))
+
+    def _kernels(self, section: Section) -> tuple[KernelBank, FloatArray, FloatArray, dict[int, Null]]:
         coords = close_gaps(section.coords)
-        shortest, longest = _distance_range(coords)
+        shortest, longest = _distance_range(coords, section.n_jobs)
         lengths = np.geomspace(shortest / 2, 2 * longest, _N_LENGTHS)
         bank = kernel_bank(
             coords, [partial(_at_length, shape, length) for shape in (GAUSSIAN, COSINE) for length in lengths]
@@ -87,14 +92,14 @@ class SMASH(Method):
         # If it hardly varies for a normal gene, a form hangs on a few pairs, and no three moments describe it.
         n = section.n_spots
         usable = {k: null for k, null in enumerate(nulls) if moments.evaluate_normal(null.variance, n) > 0.2 * n}
-        return _Kernels(survey, bank, np.array(traces), np.array(square_traces), usable)
+        return bank, np.array(traces), np.array(square_traces), usable
 
     def score(self, state: _Kernels, block: Block) -> Columns:
         features, n = state.linear.features, block.shape[0]
         block = features.section.raw(block)
         genes = Centred.of(block)
         shares, df = _shares(features, block, genes), features.df
-        forms = state.bank.forms(dense_genes(block) - genes.mean[:, None])
+        forms = state.bank.centred_forms(block, genes.mean)
 
         linear = log_chi2_tail(n * shares / state.linear.residual, df)
         ratio = state.traces / state.square_traces
@@ -124,7 +129,7 @@ def _varying_shares(features: Features, block: Block) -> FloatArray:
     return _shares(features, block, genes)[~genes.is_constant]
 
 
-def _distance_range(coords: FloatArray) -> tuple[float, float]:
+def _distance_range(coords: FloatArray, n_jobs: int) -> tuple[float, float]:
     """The least distance between spots that do not coincide, and the greatest."""
     places = distinct_rows(coords)[0]
     ends = places
@@ -133,7 +138,7 @@ def _distance_range(coords: FloatArray) -> tuple[float, float]:
         directions = np.random.default_rng(0).normal(size=(200, coords.shape[1]))
         ends = places[[(places @ direction).argmax() for direction in directions]]
     longest = cdist(ends, ends).max()
-    nearest = KDTree(places, balanced_tree=False).query(places, [2])[0]
+    nearest = KDTree(places, balanced_tree=False).query(places, [2], workers=n_jobs)[0]
     return nearest.min(where=nearest > 1e-9 * longest, initial=longest), longest
 
 
