@@ -6,14 +6,15 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
+from svgenes._runtime.jit import kernel
 from svgenes._space.graphs import knn_graph, undirected
-from svgenes._stats.blocks import with_values
+from svgenes._stats.blocks import gene_sums, kernel_arrays, with_values
 from svgenes._stats.centred import Centred
 from svgenes._stats.design import orthonormal_basis
 from svgenes._stats.kernel_tests import ScoreTest
 from svgenes._stats.spectrum import Spectrum
 from svgenes._stats.tails import log_normal_tail
-from svgenes._types import Block, BoolArray, Columns, FloatArray
+from svgenes._types import Block, BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register
 from svgenes.methods._rescoring import by_rescoring
 from svgenes.methods._sharing import shared_by_both_runs
@@ -31,8 +32,9 @@ _MOST_NODES = 20_000
 class _State:
     section: Section
     nodes: Pooled
-    #: Nodes x modes, centred: the smoothest, then as many of the roughest.
+    #: Nodes x modes in single precision: the smoothest, then as many of the roughest.
     modes: FloatArray
+    mode_means: FloatArray
     #: What each mode counts towards the score.
     weights: FloatArray
     test: ScoreTest
@@ -100,12 +102,13 @@ class SpaGFT(Method):
         smooth = orthonormal_basis(modes[:, :n_modes][:, modes[:, :n_modes].std(axis=0) > 1e-2 / np.sqrt(n)])
         test = ScoreTest.of(Spectrum.of([(np.ones(smooth.shape[1]), smooth)]))
         weights = np.exp(-frequencies)
-        return _State(section, nodes, np.ascontiguousarray(modes), weights / weights.mean(), test)
+        modes = np.ascontiguousarray(modes, np.float32)
+        return _State(section, nodes, modes, modes.mean(axis=0, dtype=float), weights / weights.mean(), test)
 
     def score(self, state: _State, block: Block) -> Columns:
         at_spots = state.section.normalised(block)
         values = state.nodes.means(at_spots)
-        genes, coefficients = Centred.of(values), values.T @ state.modes
+        genes, coefficients = Centred.of(values), _coefficients(state, values)
         smooth, own = coefficients[:, : coefficients.shape[1] // 2], state.test.own
         own_part = (
             own @ with_values(values, values.data**2) - 2 * genes.mean * (own @ values) + genes.mean**2 * own.sum()
@@ -129,8 +132,28 @@ class SpaGFT(Method):
     def shuffled(self, state: _State, block: Block) -> ShuffledStatistic:
         normalised = state.section.normalised(block)
         return by_rescoring(
-            lambda values: _gft_score(state, _peaks(state.nodes.means(values).T @ state.modes)), normalised
+            lambda values: _gft_score(state, _peaks(_coefficients(state, state.nodes.means(values)))), normalised
         )
+
+
+def _coefficients(state: _State, values: Block) -> FloatArray:
+    """Genes x modes, for the centred genes."""
+    return _project(*kernel_arrays(values), state.modes) - np.outer(gene_sums(values), state.mode_means)
+
+
+@kernel
+def _project(starts: IntArray, nodes: IntArray, values: FloatArray, modes: FloatArray) -> FloatArray:
+    """Two non-zeros at a time; over twice as fast as scipy's product, which cannot mix precisions."""
+    found = np.zeros((len(starts) - 1, modes.shape[1]))
+    for gene in range(len(found)):
+        sums, last = found[gene], np.int64(starts[gene + 1]) - 1
+        for entry in range(np.int64(starts[gene]), last + 1, 2):
+            following = min(entry + 1, last)
+            one, other = modes[nodes[entry]], modes[nodes[following]]
+            value, next_value = values[entry], values[following] * (entry < last)
+            for mode in range(len(sums)):
+                sums[mode] += value * one[mode] + next_value * other[mode]
+    return found
 
 
 def _peaks(coefficients: FloatArray) -> FloatArray:
