@@ -148,7 +148,7 @@ def _project(starts: IntArray, nodes: IntArray, values: FloatArray, modes: Float
     for gene in range(len(found)):
         sums, last = found[gene], np.int64(starts[gene + 1]) - 1
         for entry in range(np.int64(starts[gene]), last + 1, 2):
-            following = min(entry + 1, last)
+            following = entry + int(entry < last)
             one, other = modes[nodes[entry]], modes[nodes[following]]
             value, next_value = values[entry], values[following] * (entry < last)
             for mode in range(len(sums)):
