@@ -92,12 +92,15 @@ def judged(adata, method="multiscale", *, ignore=(), **arguments):
     return (called & ~is_true).sum() / max(called.sum(), 1), called[is_true].mean() if is_true.any() else np.nan
 
 
-def spots(*, n_spots=4000, n_genes=300, n_types=5, error=0.3, route="noise", strength=0.7, markers=True, seed=0):
-    """Mixtures whose ``obsm["proportions"]`` are wrong by "noise", by "region", or by a real "deconvolution"."""
+def spots(*, n_spots=4000, n_genes=300, n_types=5, error=0.3, route="noise", strength=0.7, markers=True, mixing=0.0, seed=0):
+    """Mixtures whose ``obsm["proportions"]`` are wrong by "noise", by "region", or by a real "deconvolution".
+
+    A larger ``mixing`` makes the spots more alike in their shares.
+    """
     rng = np.random.default_rng(seed)
     xy = rng.uniform(size=(n_spots, 2))
     fields = np.column_stack([wave(xy, 0.08, rng) for _ in range(n_types)])
-    shares = rng.gamma(0.6 * np.exp(fields)) + 1e-9
+    shares = rng.gamma(0.6 * np.exp(fields) + mixing) + 1e-9
     shares /= shares.sum(axis=1, keepdims=True)
     home = np.arange(n_genes) % n_types
     level = rng.lognormal(-0.3, 0.5, n_genes) * rng.lognormal(0, 0.3 if markers else 0.8, (n_types, n_genes))

@@ -11,10 +11,11 @@ from svgenes._types import Columns, FloatArray
 
 #: The spill-over of a pattern that may have been missed, as a multiple of what was found.
 _MISSED_SPILL = 1.0
-#: In mixtures, the share of the strongest type's evidence that may show in another.
+#: In mixtures, the share of the strongest type's evidence that may show in another that has its spots to itself. It
+#: rises to all of it as other types make more of the counts there.
 _CROSSTALK = 0.5
 #: The share of its evidence that a type loses if other types make all the counts around it.
-_MINORITY = 0.3
+_MINORITY = 0.4
 _LOG_CLEAR = np.log(1e-3)
 
 
@@ -28,10 +29,12 @@ def without_spilled_echoes(by_type: Columns, variance: FloatArray, foreign: Floa
 def without_crosstalk(by_type: Columns) -> Columns:
     """For mixtures, whose types are told apart only as far as their proportions differ between nearby spots."""
     # Where other types make most of the counts, an error in their proportions outweighs the type's own pattern.
-    by_type = _discounted(by_type, _MINORITY * np.nan_to_num(by_type.get("foreign_share", 0)) ** 2)
+    foreign = np.nan_to_num(by_type.get("foreign_share", 0))
+    by_type = _discounted(by_type, _MINORITY * foreign**2)
     log_p = by_type["log_pval"]
     best = np.fmin.reduce(log_p, axis=1, keepdims=True)
-    return _discounted(by_type, np.where((log_p > best) & (best < _LOG_CLEAR), _CROSSTALK * best / (log_p - 1e-300), 0))
+    echo = (_CROSSTALK + (1 - _CROSSTALK) * foreign) * best
+    return _discounted(by_type, np.where((log_p > best) & (best < _LOG_CLEAR), echo / (log_p - 1e-300), 0))
 
 
 def _discounted(by_type: Columns, share: FloatArray) -> Columns:

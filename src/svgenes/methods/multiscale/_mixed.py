@@ -1,8 +1,4 @@
-"""The test within each cell type when spots are mixtures whose proportions were estimated.
-
-An error in a spot's proportions moves all its genes along the difference between two types' profiles. The genes without
-a pattern tell how far, and that much is taken out of every gene before the test.
-"""
+"""The test within each cell type when spots are mixtures whose proportions were estimated."""
 
 from dataclasses import dataclass, replace
 
@@ -13,20 +9,18 @@ from svgenes._stats.blocks import gene_sums
 from svgenes._types import Array, Block, BoolArray, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Genes, Section, UntestableSectionError
 from svgenes.methods._base import OK
-from svgenes.methods.cell_type._census import Pools, cells_by_type, numbered_blocks, patches_of, reference_genes
+from svgenes.methods.cell_type._census import Pools, cells_by_type
 from svgenes.methods.cell_type._ownership import NOT_OWN, MixedRates, can_unmix
-from svgenes.methods.cell_type._unmixing import Unmixing
 from svgenes.methods.multiscale._echoes import without_crosstalk
 from svgenes.methods.multiscale._labelled import MIN_SPOTS, NO_ROOM, TOO_RARE, as_spots
 from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._mixtures import Mixtures
 from svgenes.methods.multiscale._noise import Depth, gene_status
-from svgenes.methods.multiscale._own_counts import LEAST_POOLS, LEAST_SIZE
+from svgenes.methods.multiscale._own_counts import LEAST_POOLS
+from svgenes.methods.multiscale._proportion_errors import ProportionErrors
 from svgenes.methods.multiscale._residuals import weighted_basis
 from svgenes.methods.multiscale._sharing import Sharing
 
-#: The error that is expected of a proportion, as a share of its root mean square.
-_USUAL_ERROR = 0.3
 #: A section with more spots is pooled into about this many.
 _MOST_SPOTS = 2**17
 
@@ -59,56 +53,6 @@ class _Fit:
 
 
 @dataclass(frozen=True, eq=False)
-class _Errors:
-    """What the reference genes say that the proportions have missed."""
-
-    #: Spots x directions: a gene's counts times ``slopes`` are its directions, and each spot has these ``amounts``.
-    slopes: FloatArray
-    amounts: FloatArray
-    #: The totals that the steady genes imply, and the real ones.
-    size: FloatArray
-    totals: FloatArray
-
-    @classmethod
-    def of(cls, section: Section, genes: Genes, proportions: FloatArray) -> "_Errors":
-        totals = genes.totals(np.ones(len(genes.n_nonzero), bool))
-        gram = proportions.T @ (proportions * totals[:, None])
-        # Least squares for each type's departure from the mean profile, steadied where types always come together.
-        centred = proportions - totals @ proportions / totals.sum()
-        to_departures = centred @ np.linalg.inv(gram + np.diag(0.01 * gram.diagonal() + 1e-12))
-        sums = np.vstack(list(genes.map(_Weighted(proportions))))
-        reference = reference_genes(sums / (gram.sum(axis=0) + MIN_SPOTS * totals.mean()))
-        patches = patches_of(cells_by_type(section, np.zeros(section.n_spots, int)))
-        counts = np.hstack(list(genes.map(patches.sums, reference)))
-        departures = np.vstack(list(genes.map(_Weighted(to_departures), reference)))
-        spread = _USUAL_ERROR * np.sqrt(gram.diagonal() / totals.sum())
-        unmixing = Unmixing.of(counts, counts.sum(axis=0) / totals.sum(), departures, spread)
-
-        fitted = np.zeros((section.n_spots, unmixing.estimator.shape[1]))
-        for positions, block in numbered_blocks(genes, reference):
-            fitted += block @ unmixing.estimator[positions]
-        # The part that follows the proportions is the types' own means, which the test fits by itself.
-        known = np.linalg.lstsq(gram, proportions.T @ fitted[:, 1:])[0]
-        amounts = fitted[:, 1:] - fitted[:, :1] * (proportions @ known)
-        size = np.maximum(fitted[:, 0], LEAST_SIZE * totals)
-        return cls(to_departures @ unmixing.loadings, amounts, size + 1e-6, totals + 1e-6)
-
-    def along(self, block: Block) -> FloatArray:
-        """Directions x genes. The amounts times this are what the errors add to the genes."""
-        return (block.T @ self.slopes).T
-
-
-@dataclass(frozen=True, eq=False)
-class _Weighted:
-    """Genes x columns: sums over the spots with these weights."""
-
-    weights: FloatArray
-
-    def __call__(self, block: Block) -> FloatArray:
-        return block.T @ self.weights
-
-
-@dataclass(frozen=True, eq=False)
 class Mixed:
     """The test of all types at once."""
 
@@ -121,7 +65,7 @@ class Mixed:
     rates: MixedRates | None
     sharing: Sharing | None
     #: Its amounts are those of the pools, if there are any.
-    errors: _Errors | None
+    errors: ProportionErrors | None
     #: Pools x spots of zeros and ones; None if each spot is tested by itself.
     pooling: Graph | None
 
@@ -132,7 +76,7 @@ class Mixed:
         status = np.where(proportions.sum(axis=0) < MIN_SPOTS, TOO_RARE, NO_ROOM).astype(object)
         if not len(covered := np.flatnonzero(status == NO_ROOM)):
             raise UntestableSectionError(f"every {TOO_RARE}")
-        errors = _Errors.of(section, genes, proportions) if can_unmix(section, genes) else None
+        errors = ProportionErrors.of(section, genes, proportions) if can_unmix(section, genes) else None
         if errors is not None and section.depth_source == "reference":
             # The section's depth follows the types' arrangement in a way that the proportions cannot undo.
             depth = replace(depth, size=errors.size / errors.size.mean(), totals=errors.totals / errors.totals.mean())

@@ -1,7 +1,7 @@
 """The test within each cell type when spots are mixtures of types.
 
-A type's feature at a node is the tent times the part of its proportion that the other types' proportions do not
-explain around that node, so that one type's pattern is not credited to another.
+A type's feature at a node is the tent times its proportion, less about half of what the other types' proportions
+explain of it around that node, so that one type's pattern shows only faintly in another.
 """
 
 from dataclasses import dataclass, replace
@@ -134,7 +134,11 @@ def _contrasts(
 ) -> FloatArray:
     tents = pyramid.levels[number].matrix(*pyramid.tents(number)).T
     gram = np.stack([tents @ (proportions * (size * share)[:, None]) for share in proportions.T], axis=1)
-    gram += np.eye(gram.shape[1]) * (_RIDGE * np.trace(gram, axis1=1, axis2=2) + 1e-12)[:, None, None]
+    diagonal = np.einsum("gii->gi", gram)
+    diagonal += _RIDGE * diagonal.sum(axis=1, keepdims=True) + 1e-12
+    # Regressing the others out in full discards much of a weak pattern. A ridge as large as each type's unexplained
+    # square keeps more of it, and lets through no more of the others' than is later discounted as crosstalk.
+    diagonal += 1 / np.einsum("gii->gi", np.linalg.inv(gram))
     # A row of the inverse, scaled to 1 on the diagonal, is minus that type's regression on the others.
     inverse = np.linalg.inv(gram)
     return inverse[:, tested] / inverse[:, tested, tested][:, :, None]

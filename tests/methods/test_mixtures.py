@@ -1,9 +1,10 @@
-"""The default method on mixtures, where it pools spots or leaves genes out."""
+"""The default method on mixtures: its power, whom it credits, and large sections."""
 
 import numpy as np
 import pytest
 from scipy import sparse
 
+import svgenes as svg
 from spilled_tissues import judged, spots
 from tissues import run
 
@@ -40,3 +41,27 @@ def test_genes_too_rare_for_any_type_get_a_status_even_if_they_are_all_that_is_a
     tissue.X = sparse.csr_matrix(counts)
     table = run(tissue, "multiscale", cell_type_key="proportions", mask_var=np.arange(30) < 2)
     assert list(table["status"][["0", "1"]]) == ["detected in fewer than 3 spots", "not the cell type's own"]
+
+
+def test_weak_patterns_in_mixtures_are_found():
+    tissue = svg.datasets.simulate(
+        2000, 500, layout="square", mean_count=0.2, category="cell_type", spatial_fraction=0.3, strength=(0.6, 1.9),
+        spillover=0.2, proportion_error=0.3, rng=11,
+    )  # fmt: skip
+    called = run(tissue, "multiscale", cell_type_key="proportions")["significant"][tissue.var_names]
+    assert called[tissue.var["cell_type"].notna()].mean() > 0.4
+    assert called[~tissue.var["is_spatial"] | tissue.var["marker_of"].notna()].sum() <= 2
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"n_types": 2, "mixing": 5, "error": 0, "markers": False, "strength": 1},
+        {"n_types": 5, "error": 0.5, "route": "region"},
+    ],
+    ids=["spots that are all alike", "threefold regional errors"],
+)
+def test_a_pattern_is_credited_to_its_own_type(design):
+    false, found = judged(spots(n_genes=200, **design), cell_type_key="proportions")
+    assert false <= 0.15
+    assert found >= 0.75
