@@ -188,3 +188,10 @@ def test_heat_shock_genes_are_shared_by_the_types_of_a_lung():
     adata = tissues.real("cosmx_lung")
     svg.tl.detect(adata, cell_type_key="cell_type")
     assert (svg.get.results(adata).loc[["HSPA1A", "HSPA1B"], "sharing"] == "shared").all()
+
+
+def test_a_small_panel_of_many_types_does_not_credit_glia_with_neurons_markers():
+    table = tissues.run(tissues.real("osmfish_cortex"), by="group", cell_type_key="cell_type")
+    called = table[table["significant"] & table["group"].str.contains("Astro|Oligo|Endothelial|Pericytes")]
+    assert not called["gene"].isin(["Lamp5", "Kcnip2"]).any()
+    assert {"Sox10", "Plp1", "Flt1", "Aldoc"} <= set(called["gene"])

@@ -11,7 +11,7 @@ from svgenes.methods import Section
 from svgenes.methods.cell_type._census import Census, Pools
 from svgenes.methods.cell_type._hidden import HiddenSource, hidden_sources
 from svgenes.methods.cell_type._leak import RINGS, Leak, Sampled
-from svgenes.methods.cell_type._unmixing import Unmixing
+from svgenes.methods.cell_type._unmixing import Unmixing, most_directions
 
 #: What the fit expects before it sees the counts: the rate of spill-over, and the spread in the share of a cell's
 #: counts that come from a type that is never near.
@@ -19,8 +19,9 @@ _USUAL_RATE, _FAR_SPREAD = 0.15, 0.002
 _LEAST_CELLS = 20
 #: Of a gene's counts in a type's cells, the most that may be foreign; less if it marks another type.
 _MOST_FOREIGN, _MOST_FOREIGN_OF_MARKER = 0.6, 0.25
-#: A gene marks the type in which its level is this many times the usual.
-_MARKER_RATIO = 6
+#: A gene marks the type in which its level is this many times the usual. Where the panel is too small to take out every
+#: type's profile, the molecules of weaker markers remain too.
+_MARKER_RATIO, _UNRESOLVED_MARKER_RATIO = 6, 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Sources:
     #: See ``Leak.mixing``.
     mixing: FloatArray
     hidden: list[HiddenSource]
+    marker_ratio: float
 
     @property
     def hidden_amounts(self) -> FloatArray:
@@ -76,7 +78,7 @@ class Levels:
         share, is_known = self.foreign_share, np.diff(self.sources.patches.starts) > 1
         known = self.observed[:, is_known] if is_known.any() else self.observed
         highest, usual = known.max(axis=1, keepdims=True), np.median(known, axis=1, keepdims=True)
-        marks_another = highest > _MARKER_RATIO * np.maximum(self.observed, usual)
+        marks_another = highest > self.sources.marker_ratio * np.maximum(self.observed, usual)
         return share <= np.where(marks_another, _MOST_FOREIGN_OF_MARKER, _MOST_FOREIGN)
 
     @property
@@ -104,7 +106,9 @@ class Spillover:
     def of(cls, section: Section, types: IntArray, census: Census) -> "Spillover":
         tree, spans = KDTree(snapped(section.turned[0]), balanced_tree=False), census.patches.spans
         type_totals = np.bincount(types, census.totals) + 1e-12
-        sources = Sources(census.patches, type_totals, np.eye(len(spans)), [])
+        is_resolved = len(spans) - 1 <= most_directions(census.patch_counts.shape[1])
+        marker_ratio = _MARKER_RATIO if is_resolved else _UNRESOLVED_MARKER_RATIO
+        sources = Sources(census.patches, type_totals, np.eye(len(spans)), [], marker_ratio)
         neighbors = {
             type_: nearest(tree, sample, min(len(RINGS), section.n_spots - 1), section.n_jobs)
             for type_, (sample, counts) in enumerate(zip(census.sample, census.sample_counts))

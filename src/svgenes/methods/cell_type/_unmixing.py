@@ -18,6 +18,11 @@ _NOTICEABLE = 30
 _LEAST_LEVEL = 0.01
 
 
+def most_directions(n_genes: int) -> int:
+    """How many sources a panel can tell apart. A small one must keep most of its freedom for the patterns."""
+    return min(n_genes // 4, _MAX_DIRECTIONS)
+
+
 @dataclass(frozen=True, eq=False)
 class Unmixing:
     """Fits counts as a size times the ``own`` profile, plus amounts of a few directions that lead away from it."""
@@ -55,8 +60,7 @@ class Unmixing:
         sizing = weights * own / (weights @ own**2)
         apart = (departures - np.outer(own, sizing @ departures)) * spread
         strength, turn = np.linalg.eigh(apart.T @ (apart * weights[:, None]))
-        # A small panel must keep most of its freedom for the patterns.
-        kept = np.flatnonzero(strength > ridge / 4)[::-1][: min(len(own) // 4, _MAX_DIRECTIONS)]
+        kept = np.flatnonzero(strength > ridge / 4)[::-1][: most_directions(len(own))]
         amounts = weights[:, None] * apart @ turn[:, kept] / (strength[kept] + ridge)
         loadings = spread[:, None] * turn[:, kept]
         directions = departures @ loadings

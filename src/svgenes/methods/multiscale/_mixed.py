@@ -22,7 +22,7 @@ from svgenes.methods.multiscale._residuals import weighted_basis
 from svgenes.methods.multiscale._sharing import Sharing
 
 #: A section with more spots is pooled into about this many.
-_MOST_SPOTS = 2**17
+_MOST_SPOTS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +124,9 @@ class Mixed:
 
 
 def _pooled(section: Section, proportions: FloatArray, depth: Depth) -> tuple[Section, Depth, Graph]:
-    """Runs of neighbouring spots with the same main type as spots. Sums of mixtures are mixtures again."""
-    groups = cells_by_type(section, proportions.argmax(axis=1))
+    """Runs of neighbouring spots of like composition as spots. Sums of mixtures are mixtures again."""
+    purity = proportions.max(axis=1)
+    groups = cells_by_type(section, 2 * proportions.argmax(axis=1) + (purity > np.median(purity)))
     n_spots = np.array([len(own) for own in groups])
     n_pools = np.maximum(n_spots // -(-section.n_spots // _MOST_SPOTS), np.minimum(n_spots, LEAST_POOLS))
     pools = Pools.of(groups, n_pools)
