@@ -92,7 +92,9 @@ def judged(adata, method="multiscale", *, ignore=(), **arguments):
     return (called & ~is_true).sum() / max(called.sum(), 1), called[is_true].mean() if is_true.any() else np.nan
 
 
-def spots(*, n_spots=4000, n_genes=300, n_types=5, error=0.3, route="noise", strength=0.7, markers=True, mixing=0.0, seed=0):
+def spots(
+    *, n_spots=4000, n_genes=300, n_types=5, error=0.3, route="noise", strength=0.7, markers=True, mixing=0.0, seed=0
+):
     """Mixtures whose ``obsm["proportions"]`` are wrong by "noise", by "region", or by a real "deconvolution".
 
     A larger ``mixing`` makes the spots more alike in their shares.
