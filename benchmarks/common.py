@@ -11,6 +11,9 @@ import pandas as pd
 
 from tables import refresh
 
+# A repeated call would otherwise be timed without its geometry.
+os.environ.setdefault("SVGENES_KEEP_GEOMETRY", "0")
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("SVGENES_DATA", ROOT.parent / "shared" / "data"))
 RESULTS = ROOT / "benchmarks" / "results"

@@ -2,6 +2,7 @@ import os
 import signal
 
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("SVGENES_KEEP_GEOMETRY", "0")  # Or a test would get the geometry that an earlier one made.
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -1,5 +1,6 @@
 """Reading masks, labels and numbers from ``obs``, ``var`` and ``obsm``."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -137,9 +138,9 @@ def indicators(labels: Labels, argument: str) -> FloatArray:
 
 def read_obsm(table: AnnData, name: str, argument: str) -> tuple[FloatArray, tuple[str, ...]]:
     """An ``obsm`` entry as spots x columns of floats, and the columns' names."""
-    if name not in table.obsm:
-        raise KeyError(f"{argument}={name!r} is not in obsm. {suggest(name, table.obsm)}")
-    values = table.obsm[name]
+    if name not in (entries := table.obsm):
+        raise KeyError(f"{argument}={name!r} is not in obsm. {suggest(name, entries)}")
+    values = entries[name]
     if hasattr(values, "to_memory"):
         values = values.to_memory()
     names = None
@@ -216,8 +217,10 @@ def read_array_positions(table: AnnData) -> IntArray | None:
     names = ("array_row", "array_col")
     if not all(name in table.obs.columns for name in names):
         return None
-    axes = [pd.to_numeric(np.asarray(column(table, name, name)), errors="coerce") for name in names]
-    positions = np.column_stack(axes).astype(float)
+    axes = [np.asarray(column(table, name, name)) for name in names]
+    if all(axis.dtype.kind in "iu" for axis in axes):  # Checking 10 million bins as floats takes seconds.
+        return np.stack(axes, axis=1, dtype=np.int64, casting="unsafe")
+    positions = np.column_stack([pd.to_numeric(axis, errors="coerce") for axis in axes]).astype(float)
     return positions.astype(np.int64) if np.isfinite(positions).all() and (positions % 1 == 0).all() else None
 
 
@@ -228,6 +231,16 @@ def gene_labels(table: AnnData, gene_symbols: str | None) -> pd.Index:
         return names
     symbols = column(table, gene_symbols, "gene_symbols", "var")
     return pd.Index(np.where(symbols.isna(), names, symbols.astype(str)))
+
+
+def genes_named(table: AnnData, pattern: str) -> BoolArray:
+    """The genes in whose names a pattern occurs, in any case. In it, a line break stands for either end of a name."""
+    names = gene_labels(table, None).tolist()
+    found = np.zeros(len(names), bool)
+    # One search of all names is twice as fast as one for each.
+    if places := [match.start() for match in re.finditer(pattern, "\n".join(["", *names, ""]), re.IGNORECASE)]:
+        found[np.searchsorted(np.cumsum([len(name) + 1 for name in names]), places, side="right")] = True
+    return found
 
 
 def gene_positions(

@@ -16,12 +16,12 @@ from svgenes._read.study import Inputs
 from svgenes._types import IntArray
 
 
-def with_counts(layout: Spots, counts: sparse.csr_matrix) -> Spots:
-    """The layout of a table that has these counts, and shares all else with the user's, for reading only."""
+def with_counts(layout: Spots, counts: Any, var: pd.DataFrame | None = None) -> Spots:
+    """The layout of a table that has these counts and genes, and shares all else with the user's, for reading only."""
     table = layout.table
     replica = AnnData(counts)
     # Set afterwards, as the constructor warns of duplicate names.
-    replica.obs, replica.var = _in_memory(table.obs), _in_memory(table.var)
+    replica.obs, replica.var = _in_memory(table.obs), _in_memory(table.var if var is None else var)
     replica.obsm, replica.obsp, replica.uns = dict(table.obsm), dict(table.obsp), dict(table.uns)
     return replace(layout, table=replica, selection=replace(layout.selection, layer=None))
 

@@ -83,8 +83,10 @@ class Evidence:
         """Whether array positions repeat at different coordinates."""
         if (positions := read_array_positions(self.table)) is None:
             return False
-        repeated = pd.Index(positions[self.rows, 0] * 2**31 + positions[self.rows, 1]).duplicated()
-        return bool(repeated.mean() > 0.1 and (repeated & ~pd.DataFrame(self.coords).duplicated()).mean() > 0.1)
+        keys = (positions[:, 0] * 2**31 + positions[:, 1])[self.rows]
+        if np.count_nonzero(np.diff(np.sort(keys)) == 0) <= 0.1 * len(keys):  # Sorting is ten times as fast as hashing.
+            return False
+        return bool((pd.Index(keys).duplicated() & ~pd.DataFrame(self.coords).duplicated()).mean() > 0.1)
 
     def is_joined_without_label(self) -> bool:
         """Whether runs of rows have their own prefix or suffix, as joining gives them, and overlap."""

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from svgenes._read.annotations import column
+from svgenes._read.annotations import column, genes_named
 from svgenes._types import BoolArray
 
 GENES = "genes"
@@ -18,12 +18,12 @@ _OTHER_TYPES = {
     "guides": r"crispr.*|guides?|gdo",
     "hashtags": r"multiplexing.*|hto|hashtags?",
 }
-_ANTIBODY_NAME = r"(?:adt|prot|protein)[_:-].+|.+[_.-](?:totalseq[a-d]?|adt|prot|protein)"
+_ANTIBODY_START, _ANTIBODY_END = r"\n(?:adt|prot|protein)[_:-].", r"[_.-](?:totalseq[a-d]?|adt|prot|protein)(?=\n)"
 
 
 def read_modalities(table: AnnData, control: BoolArray) -> dict[str, BoolArray]:
     """The columns of each modality, genes first. Control probes go with the first."""
-    found = {"antibodies": np.array(table.var_names.astype(str).str.fullmatch(_ANTIBODY_NAME, case=False), bool)}
+    found = {"antibodies": genes_named(table, _ANTIBODY_START) | genes_named(table, _ANTIBODY_END)}
     for name in table.var.columns:
         if str(name).lower() in _TYPE_COLUMNS:
             codes, types = pd.factorize(column(table, name, name, "var"))

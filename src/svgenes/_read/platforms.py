@@ -4,6 +4,7 @@ from typing import Literal
 
 from anndata import AnnData
 
+from svgenes._read.annotations import genes_named
 from svgenes._read.fields import image_libraries
 
 Platform = Literal["Xenium", "MERSCOPE", "CosMx", "Visium"]
@@ -29,6 +30,6 @@ def platform_of(table: AnnData) -> Platform | None:
 
 def dropped_controls(table: AnnData) -> list[str]:
     """A note where the table counts control probes that its matrix no longer has."""
-    if "control_probe_counts" not in table.obs.columns or table.var_names.astype(str).str.contains("NegControl").any():
+    if "control_probe_counts" not in table.obs.columns or genes_named(table, "NegControl").any():
         return []
     return ["the matrix lacks the control probes that measure background (read it with gex_only=False to keep them)"]
