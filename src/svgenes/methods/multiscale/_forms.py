@@ -66,23 +66,10 @@ class DispersionClass:
     def of(cls, section: Section, grids: Grids, depth: Depth, noise_class: int) -> "DispersionClass":
         weights, variance = weights_and_variances(depth, noise_class)
         basis = weighted_basis(variance, depth.covariates)
-        noise_basis = basis if basis.shape[1] > 1 else basis[:, :0]
-        pyramid, spots = grids.pyramid, SpotWeights.of(grids.pyramid, variance, basis, noise_basis)
-        columns = np.empty((len(pyramid.levels) + 2, len(variance)), np.float32)
-        levels = section.map(
-            lambda number: level_traces(pyramid, number, spots, grids.samples[number], diagonal=columns[number + 1]),
-            range(len(pyramid.levels)),
-        )
-        leverage = variance * np.einsum("ik,ik->i", basis, basis)
-        null = NullMoments.of(levels, variance, leverage, variance.sum())
-        # Times r**2, these sum to the most variance that the finest level could find: it makes a share of it.
-        near = levels[0].neighbor_weight
-        assert near is not None
-        columns[0] = spots.variance
-        columns[-1] = near / np.maximum(spots.variance, variance.mean() / 20) / (near @ spots.variance)
-        model = ResidualModel.of(weights, basis, columns, pyramid.order)
-        uneven = UnevenNoise.of(null, noise_basis, leverage) if noise_basis.size else None
-        return cls(model, grids.flat.metric(levels), null, uneven, float(weights @ variance))
+        counting_noise, weights = float(weights @ variance), weights.astype(np.float32)
+        columns, metric, null, uneven = _geometry(section, grids, variance, basis)
+        del variance  # The model's table is the largest array of all.
+        return cls(ResidualModel.of(weights, basis, columns, grids.pyramid.order), metric, null, uneven, counting_noise)
 
     def statistics(self, pyramid: FlatPyramid, residuals: Residuals) -> Statistics:
         """Standardise the forms of some genes."""
@@ -93,3 +80,25 @@ class DispersionClass:
             slopes = self.model.sums(residuals, self.uneven.regressors, 2)
             least_variance = self.uneven.variance(slopes, self.model.sums(residuals, self.uneven.own_pairs, 4))
         return self.null.standardise(forms, residuals.powers, least_variance, whole_variance)
+
+
+def _geometry(
+    section: Section, grids: Grids, variance: FloatArray, basis: FloatArray
+) -> tuple[FloatArray, NodeMetric, NullMoments, UnevenNoise | None]:
+    """First come the columns of a :class:`ResidualModel`: v, each level's diagonal, and one for the whole variance."""
+    noise_basis = basis if basis.shape[1] > 1 else basis[:, :0]
+    pyramid, spots = grids.pyramid, SpotWeights.of(grids.pyramid, variance, basis, noise_basis)
+    columns = np.empty((len(pyramid.levels) + 2, len(variance)), np.float32)
+    levels = section.map(
+        lambda number: level_traces(pyramid, number, spots, grids.samples[number], diagonal=columns[number + 1]),
+        range(len(pyramid.levels)),
+    )
+    # Times r**2, these sum to the most variance that the finest level could find: it makes a share of it.
+    near = levels[0].neighbor_weight
+    assert near is not None
+    columns[0] = spots.variance
+    np.divide(near / (near @ spots.variance), np.maximum(spots.variance, variance.mean() / 20), out=columns[-1])
+    leverage = variance * np.einsum("ik,ik->i", basis, basis)
+    null = NullMoments.of(levels, variance, leverage, variance.sum())
+    uneven = UnevenNoise.of(null, noise_basis, leverage) if noise_basis.size else None
+    return columns, grids.flat.metric(levels), null, uneven

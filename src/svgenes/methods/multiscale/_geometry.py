@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from svgenes._runtime.threads import thread_map
 from svgenes._space.frame import typical_spacing
 from svgenes._types import Block, BoolArray, Columns, FloatArray
 from svgenes.methods import Section, UntestableSectionError
@@ -17,6 +18,8 @@ from svgenes.methods.multiscale._null import Statistics
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid
 from svgenes.methods.multiscale._residuals import POWERS
 from svgenes.methods.multiscale._summary import evidence_by_level, summarise, variance_at_no_distance
+
+_SPOTS_FOR_CLASSES_IN_TURN = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +53,10 @@ class PreparedTest:
     @classmethod
     def of(cls, section: Section, grids: Grids, depth: Depth) -> "PreparedTest":
         noise = Noise.of(depth)
-        share = replace(section, n_jobs=max(section.n_jobs // noise.n_classes, 1))
-        classes = section.map(partial(DispersionClass.of, share, grids, depth), range(noise.n_classes))
+        # A class takes several times more memory while it is made than it keeps.
+        at_once = 1 if section.n_spots > _SPOTS_FOR_CLASSES_IN_TURN else min(section.n_jobs, noise.n_classes)
+        build = partial(DispersionClass.of, replace(section, n_jobs=section.n_jobs // at_once), grids, depth)
+        classes = list(thread_map(build, range(noise.n_classes), at_once))
         kept = np.array([forms.null.kept for forms in classes])
         if not kept.any(axis=1).all():
             raise UntestableSectionError("the covariates explain the positions")

@@ -18,11 +18,11 @@ from svgenes.methods.multiscale._pyramid_traces import LevelMoments
 from svgenes.methods.multiscale._residuals import Residuals
 
 _STRIP = 8
-# Sweeping this many nodes costs as much as visiting one non-zero.
+# Sweeping this many nodes costs as much as visiting one non-zero that is in the cache; else four times as many.
 _NODES_PER_ENTRY = 32
 # With more spots than this, what a gene touches is no longer in the CPU's cache.
 _CACHED_SPOTS = 400_000
-_AHEAD = 24
+_AHEAD = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,19 +128,25 @@ def _energies(
     ``energies`` starts as that of the fitted part alone.
     """
     n_levels, one, two = energies.shape[1], np.uint64(1), np.uint64(2)
+    is_large = len(cell) > _CACHED_SPOTS
+    nodes_per_entry = _NODES_PER_ENTRY * (4 if is_large else 1)
     for row in range(len(genes)):
         start, stop, scale, sweeping = indptr[genes[row]], indptr[genes[row] + 1], 1.0, False
         for level in range(n_levels):
             first, last, energy = node_starts[level], node_starts[level + 1], 0.0
             if not sweeping:
                 for entry in range(start, stop):
-                    if len(cell) > _CACHED_SPOTS and level == 0 and entry + np.uint64(2 * _AHEAD) < stop:
-                        # A spot leads to its cell, and that to its corners. Asking early saves over a third.
-                        far, near = spots[entry + np.uint64(2 * _AHEAD)], spots[entry + np.uint64(_AHEAD)]
+                    if is_large and entry + np.uint64(4 * _AHEAD) < stop:
+                        # A spot leads to its cell, that to its corners and those to their sums. Asking for each before
+                        # it is needed halves the time.
+                        far = spots[entry + np.uint64(4 * _AHEAD)]
                         prefetch(position, far * len(axes))
                         prefetch(spot_weights, far)
                         prefetch(cell, far)
-                        prefetch(corners, cell[near] << len(axes) - 1)
+                        if level == 0:
+                            prefetch(corners, cell[spots[entry + np.uint64(2 * _AHEAD)]] << len(axes) - 1)
+                            for pair in range(1 << len(axes) - 1):
+                                prefetch(sums, corners[cell[spots[entry + np.uint64(_AHEAD)]], pair])
                     spot = spots[entry]
                     own, value = ancestors[level, cell[spot]] if level else cell[spot], data[entry] * spot_weights[spot]
                     x, y, z = within_cell(position, spot, scale, len(axes))
@@ -149,7 +155,7 @@ def _energies(
                         sums[left] += edge - edge * x
                         sums[left + one] += edge * x
                 scale /= 2
-                sweeping = last - first <= _NODES_PER_ENTRY * (stop - start)
+                sweeping = last - first <= nodes_per_entry * np.int64(stop - start)
                 if not sweeping:
                     for entry in range(start, stop):
                         own = ancestors[level, cell[spots[entry]]]

@@ -29,6 +29,8 @@ class SpotWeights:
 
     @classmethod
     def of(cls, pyramid: Pyramid, variance: FloatArray, basis: FloatArray, noise_basis: FloatArray) -> "SpotWeights":
+        if basis.shape[1] == 1 and not noise_basis.size:
+            return cls(variance.take(pyramid.order), basis, noise_basis)
         return cls(*(values.take(pyramid.order, axis=0) for values in (variance, basis, noise_basis)))
 
 

@@ -101,12 +101,11 @@ class ResidualModel:
         size = min(_SAMPLE_SIZE, len(order))
         sample = order[(2 * np.arange(size) + 1) * len(order) // (2 * size)]
         squares = np.square(columns[0], dtype=float)
-        cubes = squares * columns[0]
-        powers = np.array([squares.sum(), cubes.sum(), squares @ squares, cubes @ cubes])
+        powers = _sums_of_powers(columns[0], squares)
         table, sums = np.empty((len(order) + _LANES, len(columns)), np.float32), np.zeros(len(columns))
         table[len(order) :] = 0
         _fill_table(columns, order.astype(np.uint32), squares, table, sums)
-        constant, weights = float(basis[0, 0]), weights.astype(np.float32)
+        constant, weights = float(basis[0, 0]), weights.astype(np.float32, copy=False)
         if basis.shape[1] == 1:
             shared = np.r_[powers[0], sums[1:]][:, None, None] * constant**2
             return cls(weights, table, constant, None, shared, powers, sample)
@@ -151,6 +150,11 @@ class ResidualModel:
         listed = with_values(residuals.block, residuals.squares ** (power // 2)).T @ columns
         sampled = residuals.sampled_squares ** (power // 2) @ columns[self.sample]
         return listed + sampled * len(columns) / len(self.sample)
+
+
+def _sums_of_powers(values: FloatArray, squares: FloatArray) -> FloatArray:
+    cubes = squares * values
+    return np.array([squares.sum(), cubes.sum(), squares @ squares, cubes @ cubes])
 
 
 def _with_zeros_of_dense_genes(block: Block) -> Block:
