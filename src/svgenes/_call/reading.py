@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
 from svgenes._call.stored_depth import depth_of_more_genes, stored_depth
 from svgenes._matrix.matrix import is_on_disk, read_gene_columns
+from svgenes._read.derived_tables import with_counts
 from svgenes._read.feature_inputs import read_feature_inputs
 from svgenes._read.layout import Spots
 from svgenes._read.needs import Needs
@@ -42,11 +42,10 @@ def _depth_of_raw(spots: Spots, read: Callable[[Spots, Needs], Inputs]) -> Recor
     table, raw = spots.table, spots.table.raw
     if raw is None or table.isbacked or raw.n_vars < _MANY_MORE * table.n_vars:
         return None
-    whole = AnnData(raw.X)
-    whole.obs, whole.var = table.obs, raw.var  # Set afterwards, as the constructor warns of duplicate names.
+    whole = replace(with_counts(spots, raw.X, raw.var), selection=Selection())
     depths = np.full((3, table.n_obs), np.nan)
     with suppress(ValueError):  # Values that cannot be tested cannot give a depth either.
-        for piece in read(replace(spots, table=whole, selection=Selection()), Needs(prefers_counts=True)).pieces:
+        for piece in read(whole, Needs(prefers_counts=True)).pieces:
             if (section := piece.section).is_counts and section.reference is not None:
                 depths[:, section.rows] = section.reference, section.depth, section.totals
     reference, depth, totals = depths

@@ -59,7 +59,7 @@ def _as_bytes(value: object) -> list[bytes | memoryview]:
 
 
 def _trim_after_call() -> None:
-    _trim(0 if os.environ.get(_SWITCH, "0") == "0" else _MOST_BYTES)
+    _trim(0 if os.environ.get(_SWITCH) == "0" else _MOST_BYTES)
 
 
 def _trim(most_bytes: int) -> None:

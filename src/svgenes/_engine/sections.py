@@ -22,6 +22,9 @@ Advance: TypeAlias = Callable[[float], None]
 #: The spots that a machine works on at once, where memory is in proportion to them, and where it may be to their pairs.
 LINEAR_SPOTS = 2**18
 QUADRATIC_SPOTS = 2**14
+# Part of each section's work holds the GIL, so more would only wait for each other.
+_MOST_AT_ONCE = 8
+_VALUES_WORTH_A_TASK = 2**20
 
 
 def unwatched(share: float) -> None:
@@ -54,7 +57,7 @@ def map_sections(
 
     results = {number: run(number, pieces[number]) for number in sorted({*range(len(pieces))} - {*small})}
     if small and client is None:
-        n_at_once = min(n_jobs, len(small), most_spots // int(sizes[small[0]]))
+        n_at_once = min(n_jobs, len(small), _MOST_AT_ONCE, most_spots // int(sizes[small[0]]))
         results |= zip(small, thread_map(partial(run_beside_others, n_jobs // n_at_once), small, n_at_once))
     elif small:
         for number, result in zip(small, _on_cluster(client, function, [pieces[number] for number in small])):
@@ -102,7 +105,7 @@ class _Returned:
 def _on_cluster(
     client: Any, function: Callable[[SectionData, Advance], Result], pieces: Sequence[SectionData]
 ) -> Iterator[Result]:
-    is_tiny = pieces[0].section.n_detected.sum() < 2**20
+    is_tiny = pieces[0].section.n_detected.sum() < _VALUES_WORTH_A_TASK
     batches = in_tasks(client, pieces) if is_tiny else ([piece] for piece in pieces)
     tasks = ([_portable(with_threads(piece, 1)) for piece in batch] for batch in batches)
     for piece, returned in zip(pieces, chain.from_iterable(cluster_map(client, partial(_on_worker, function), tasks))):

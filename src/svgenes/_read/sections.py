@@ -70,7 +70,7 @@ class SectionReader:
             rows=rows,
             covariates=None if self.covariates is None else _standardised(self.covariates[rows]),
             graph=None if self.graph is None else self.graph[rows][:, rows].sorted_indices(),
-            array_positions=None if self.array_positions is None else self.array_positions[rows],
+            array_positions=None if self.array_positions is None else self.array_positions.take(rows, axis=0),
             inputs={option: design[rows] for option, design in self.inputs.items()},
             histology=read_histology(layout, part.library, rows) if self.needs.histology and len(rows) else None,
             seed=self.seed,

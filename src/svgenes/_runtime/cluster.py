@@ -1,12 +1,15 @@
 """Running tasks on the user's ``dask.distributed`` cluster, whose scheduler places and retries them."""
 
+import ctypes
 import logging
+import os
 import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -23,6 +26,8 @@ _TASKS_PER_THREAD = 4
 _RECOUNT_EVERY = 16
 _POLL_SECONDS = 0.5
 _LOCAL_SCHEDULERS = ("threads", "threading", "sync", "synchronous", "single-threaded")
+_DASKS_TRIM_THRESHOLD = "65536"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 logger = logging.getLogger("svgenes")
 #: Holds the client, or None, once a call has chosen.
@@ -140,7 +145,20 @@ def _unpickle(pickled: bytes, arrays: _Opaque) -> Any:
     return pickle.loads(pickled, buffers=[array.copy() for array in arrays.item])
 
 
-def _call(function: Callable[[Any], Result], argument: _Opaque) -> Result:
+@cache
+def _reuse_freed_memory_on_worker() -> None:
+    """By Dask's default, the C library maps every temporary array anew, which takes two fifths of the default's time.
+
+    These are the limits that the library would reach by itself. A value of the user's own is left alone.
+    """
+    if sys.platform == "linux" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASKS_TRIM_THRESHOLD:
+        with suppress(AttributeError):  # Only the GNU library has, and needs, this.
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
     reuse_freed_memory()
+
+
+def _call(function: Callable[[Any], Result], argument: _Opaque) -> Result:
+    _reuse_freed_memory_on_worker()
     with serial_blas():
         return function(argument.item)
