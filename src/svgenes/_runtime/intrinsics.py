@@ -44,7 +44,7 @@ def _registers(typing_context: Any, length: Any) -> Any:
 def _add_scaled(typing_context: Any, target: Any, at: Any, factor: Any, source: Any, start: Any, length: Any) -> Any:
     """``target[at:][:length] += factor * source[start:][:length]`` on flat arrays, as one vector instruction.
 
-    numba unrolls so short a loop into single numbers, which makes scoring a gene about twice as slow.
+    numba unrolls so short a loop into single numbers, which makes scoring a gene 1.7 times as slow.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -60,7 +60,7 @@ class Multiscale(Method):
         self.require_number("finest_scale")
 
     def block_size(self, section: Section) -> int:
-        # The cost follows the non-zeros. Small blocks of sparse genes would leave threads waiting for the interpreter.
+        # The cost follows the non-zeros. Small blocks would leave threads waiting for the interpreter.
         n_values = int(section.n_detected.sum())
         n_blocks = 2 * max(-(-n_values // 2**21), -(-section.n_genes // 8192)) if n_values > 2**18 else 1
         return int(np.clip(-(-section.n_genes // n_blocks), 4, max(2**28 // section.n_spots, 4)))
