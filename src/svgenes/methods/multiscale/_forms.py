@@ -11,7 +11,7 @@ from svgenes.methods import Section
 from svgenes.methods.multiscale._noise import Depth, unshrunk, weights_and_variances
 from svgenes.methods.multiscale._null import NullMoments, Statistics
 from svgenes.methods.multiscale._pairs import Pairs
-from svgenes.methods.multiscale._pyramid import Pyramid
+from svgenes.methods.multiscale._pyramid import Pyramid, build_pyramid
 from svgenes.methods.multiscale._pyramid_sums import FlatPyramid, NodeMetric
 from svgenes.methods.multiscale._pyramid_traces import SpotWeights, level_traces
 from svgenes.methods.multiscale._residuals import ResidualModel, Residuals, weighted_basis
@@ -27,9 +27,14 @@ class Grids:
 
     @classmethod
     def of(cls, section: Section, pyramid: Pyramid) -> "Grids":
-        jobs = partial(pyramid.sample_pairs, np.sqrt(section.depth)), partial(FlatPyramid.of, pyramid)
-        samples, flat = section.map(call, jobs)
-        return cls(pyramid, samples, flat)
+        return cls(pyramid, pyramid.sample_pairs(np.sqrt(section.depth)), FlatPyramid.of(pyramid))
+
+    @classmethod
+    def shared(cls, section: Section, length: float) -> "Grids":
+        """With this finest length, and with what an earlier run on the same positions has made."""
+        pyramid = section.once(f"pyramid {length}", partial(build_pyramid, section.turned[0], length))
+        flat = partial(section.once, f"flat pyramid {length}", partial(FlatPyramid.of, pyramid))
+        return cls(pyramid, *section.map(call, [partial(pyramid.sample_pairs, np.sqrt(section.depth)), flat]))
 
 
 @dataclass(frozen=True, eq=False)
