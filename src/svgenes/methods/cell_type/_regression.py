@@ -54,6 +54,8 @@ class Model:
     status: Array
     #: Spots x types.
     weights: FloatArray
+    #: See ``Section.purpose``.
+    purpose: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,10 +164,13 @@ class CellTypeRegression(Method):
             fixed[each.types] = np.trace(each.surfaces.spread, axis1=1, axis2=2) < 1e-12
         if (fixed | ~common).all():
             raise UntestableSectionError("no cell type varies in position or in the covariate")
-        return Model(mixtures, status_where((~common, "too rare"), (fixed, "constant position or covariate")), weights)
+        status = status_where((~common, "too rare"), (fixed, "constant position or covariate"))
+        return Model(mixtures, status, weights, section.purpose)
 
     def block_size(self, section: Section) -> int:
-        return int(np.clip(2**19 // section.n_spots, 4, 64) // max(len(section.groups) // 8, 1) or 1)
+        size = int(np.clip(2**19 // section.n_spots, 4, 64) // max(len(section.groups) // 8, 1) or 1)
+        # Most genes of a transcriptome are set aside; fuller blocks save spVC a tenth of its time on two threads.
+        return size * (2 if section.n_genes > 10_000 and section.n_spots < 2**17 else 1)
 
     def score(self, state: Model, block: Block) -> Columns:
         enough = gene_sums(block) >= MIN_COUNTS
@@ -243,7 +248,7 @@ def _tables(model: Model, fits: Sequence[NullFit], tests: Sequence[Columns]) -> 
         **{name: by_type[name][best] for name in ("score", "effect", "dispersion")},
         "log_pval": simes(by_type["log_pval"]),
         **{name.removeprefix("gene_"): by_type.pop(name)[best] for name in list(by_type) if name.startswith("gene_")},
-        "pval_fit": _goodness_of_fit(fits),
+        **({} if model.purpose == "calls" else {"pval_fit": _goodness_of_fit(fits)}),
         "status": status_where(((skipped | few).all(axis=1), FEW_COUNTS)),
         **{f"group_{name}": values for name, values in by_type.items()},
         "group_status": np.where(skipped, model.status, status_where((few, FEW_COUNTS), (failed, "fit failed"))),

@@ -15,9 +15,10 @@ from svgenes._stats.design import inverse_root
 from svgenes._types import BoolArray, FloatArray
 
 _MAX_UPDATES = 9
-_ACCELERATION = 1.5
-#: A gene has converged once no term's effective degrees of freedom move by more.
-_TOLERANCE = 0.2
+#: The first stride, the most by which one may exceed the last, and the longest move of a log variance.
+_FIRST_STRIDE, _ACCELERATION, _LONGEST_MOVE = 2.0, 3, 3
+#: A gene has converged once its last move is expected to change no term's effective degrees of freedom by more.
+_TOLERANCE = 0.4
 #: Of its starting value. A term with less variance has no effect, and its information would be lost to rounding.
 _LEAST_VARIANCE = 1e-5
 
@@ -68,23 +69,24 @@ class Terms:
         variances = 10 / diagonal.reshape(n_genes, -1, size).sum(axis=2).clip(10)
         least = _LEAST_VARIANCE * variances
 
-        terms, active, previous = self, np.arange(n_genes), np.full(variances.shape, np.inf)
-        stride, last_step = np.ones(variances.shape), np.zeros(variances.shape)
+        terms, active, stride = self, np.arange(n_genes), np.full(variances.shape, _FIRST_STRIDE)
+        last: tuple[FloatArray, FloatArray] | None = None
         for _ in range(_MAX_UPDATES):
             edf, gain = terms.criterion(variances[active])
-            moving = np.abs(edf - previous).max(axis=1) > _TOLERANCE
+            step = np.log(np.clip(gain, 0.1, 10))
+            if last is not None:  # The secant's stride, where the steps shrink; otherwise a longer one.
+                secant = last[1] / np.where(last[0] == step, np.inf, last[0] - step)
+                stride = np.where(secant > 0, np.clip(secant, 0.5, _ACCELERATION * stride), _ACCELERATION * stride)
+            factor = np.exp(np.clip(stride * step, -_LONGEST_MOVE, _LONGEST_MOVE))
+            moved = np.clip(variances[active] * factor, least[active], 1e3)
+            move, variances[active] = np.log(moved / variances[active]), moved
+            moving = (np.abs(np.expm1(0.7 * move)) * edf * (1 - edf / size)).max(axis=1) > _TOLERANCE
             if not moving.any():
                 break
             if not moving.all():
                 own = [part[moving] for part in terms.own]
                 terms = Terms(terms.score[moving], own, terms.cross[moving], terms.shared[moving])
-            active, previous = active[moving], edf[moving]
-            # A variance that keeps moving the same way takes longer strides.
-            step = np.log(np.clip(gain[moving], 0.1, 10))
-            stride[active] = np.where(step * last_step[active] > 0, stride[active] * _ACCELERATION, 1)
-            last_step[active] = step
-            moved = variances[active] * np.exp(np.clip(stride[active] * step, -2.3, 2.3))
-            variances[active] = np.clip(moved, least[active], 1e3)
+            active, stride, last = active[moving], stride[moving], (step[moving], move[moving])
         return variances
 
     def criterion(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -97,12 +99,9 @@ class Terms:
         penalty = np.repeat(1 / variances, size, axis=1)
         covariance = self._covariance(penalty)
         estimate = covariance.times(self.score)
-        diagonal, squares = covariance.diagonals(penalty)
-        kept, benefit, cost = (
-            each.reshape(*variances.shape, size).sum(axis=2)
-            for each in (diagonal * penalty, estimate * covariance.times(penalty * estimate), diagonal - squares)
-        )
-        return size - kept, benefit / cost.clip(1e-300)
+        traces, squares = covariance.traces(1 / variances)
+        benefit = (estimate * covariance.times(penalty * estimate)).reshape(*variances.shape, size).sum(axis=2)
+        return size - traces / variances, benefit / (traces - squares).clip(1e-300)
 
     def estimate(self, variances: FloatArray) -> FloatArray:
         """Genes x terms x functions."""
@@ -147,16 +146,22 @@ class _Covariance:
             product[:, part] += inverse @ vector[:, part, None]
         return product[..., 0]
 
-    def diagonals(self, penalty: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """Those of C and of C diag(penalty) C."""
-        weighted = self.shared * penalty[..., None]
-        diagonal = np.vecdot(self.shared, self.shared)
-        squares = np.vecdot(self.shared @ (self.shared.mT @ weighted), self.shared)
+    def traces(self, penalties: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """Genes x terms, like the penalties P: the traces of each term's block of C and of C P C."""
+        n_genes, n_terms, size = *penalties.shape, self.shared.shape[2]
+        by_term = self.shared.reshape(n_genes, n_terms, size, size)
+        grams = (by_term.mT @ by_term).reshape(n_genes, n_terms, -1)
+        traces, squares = grams[..., :: size + 1].sum(axis=2), np.vecdot(grams, penalties[:, None] @ grams)
         for part, inverse in self.inverses:
-            diagonal[:, part] += np.diagonal(inverse, axis1=1, axis2=2)
-            squares[:, part] += (inverse**2 @ penalty[:, part, None])[..., 0]
-            squares[:, part] += 2 * np.vecdot(inverse @ weighted[:, part], self.shared[:, part])
-        return diagonal, squares
+            terms, own = slice(part.start // size, part.stop // size), self.shared[:, part]
+            traces[:, terms] += np.diagonal(inverse, axis1=1, axis2=2).reshape(n_genes, -1, size).sum(axis=2)
+            products = own @ own.mT
+            products *= 2
+            products += inverse
+            products *= inverse
+            by_row = products @ penalties[:, terms].repeat(size, axis=1)[..., None]
+            squares[:, terms] += by_row.reshape(n_genes, -1, size).sum(axis=2)
+        return traces, squares
 
     def by_term(self) -> FloatArray:
         """Genes x terms x functions x functions: the blocks on the diagonal."""

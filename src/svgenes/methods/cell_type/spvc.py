@@ -34,8 +34,6 @@ _OWN, _SHARED = slice(-1), slice(-1, None)
 class _Model(Model):
     #: The basis at the patches of all mixtures.
     shared: Design
-    #: False in a run that is made for the published statistic alone.
-    makes_calls: bool
 
 
 @register
@@ -117,8 +115,11 @@ class SpVC(CellTypeRegression):
         if baseline not in common:
             raise UntestableSectionError(f"baseline={baseline!r} is none of the cell types with min_weight, {common}")
         status = np.where(np.array(section.groups) == baseline, "baseline", model.status)
-        shared = Design(np.vstack([mixture.surfaces.basis for mixture in model.mixtures]), self.n_products(section))
-        return _Model(model.mixtures, status, model.weights, shared, section.purpose != "statistic")
+        designs = [mixture.surfaces.design for mixture in model.mixtures]
+        shared = designs[0]
+        if len(designs) > 1:
+            shared = Design(np.vstack([each.matrix for each in designs]), self.n_products(section))
+        return _Model(model.mixtures, status, model.weights, model.purpose, shared)
 
     def test(self, model: _Model, fits: Sequence[NullFit]) -> list[Columns]:  # type: ignore[override]
         pilot, ridge = _pilot(model, fits)
@@ -130,7 +131,7 @@ class SpVC(CellTypeRegression):
 
         # The other types borrow a column, which their status discards.
         places = np.split(np.cumsum(has_term) - 1, np.cumsum([len(fit.mixture.types) for fit in fits])[:-1])
-        if not model.makes_calls:
+        if model.purpose == "statistic":
             columns["log_pval"] = -np.log(10) * columns["score"]
             return [{name: values[:, own] for name, values in columns.items()} for own in places]
 
@@ -150,8 +151,8 @@ class SpVC(CellTypeRegression):
             )
         return [{name: values[:, own] for name, values in columns.items()} | shared for own in places]
 
-    def finish(self, state: _Model, columns: Columns) -> Columns:
-        if not (self.two_step and state.makes_calls):
+    def finish(self, state: Model, columns: Columns) -> Columns:
+        if not self.two_step or state.purpose == "statistic":
             return columns
         tests = np.log(np.c_[columns["pval_first_step"], columns["group_pval_constant"]])
         passed = np.transpose([benjamini_hochberg(term) < 0.05 for term in tests.T])
