@@ -13,6 +13,7 @@ import scanpy as sc
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
 
+import svgenes as svg
 from annotated import agreement, count_regions, tuning_sections
 from common import report
 
@@ -49,14 +50,21 @@ def graphst(adata: ad.AnnData) -> np.ndarray:
     return GaussianMixture(count_regions(adata), covariance_type="tied", n_init=5, random_state=0).fit_predict(embedded)
 
 
+def ours(adata: ad.AnnData) -> np.ndarray:
+    svg.tl.domains(adata, count_regions(adata), n_jobs=1)
+    return adata.obs["spatial_domain"].to_numpy()
+
+
 RUNS = {
+    "svgenes": (ours, ["B1", "starmap_mpfc", "151673", "osmfish_cortex"]),
     "BANKSY": (banksy, ["B1", "starmap_mpfc", "151673", "osmfish_cortex"]),
     "GraphST": (graphst, ["starmap_mpfc", "B1"]),
 }
 
 if __name__ == "__main__":
     sections, rows = tuning_sections(), []
-    banksy(sections["olfactory_bulb"].copy())  # Imports and compilation are not timed.
+    for method in (ours, banksy):
+        method(sections["olfactory_bulb"].copy())  # Imports and compilation are not timed.
     for name, (method, chosen) in RUNS.items():
         for section in chosen:
             adata, start = sections[section], time.process_time()

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import svgenes as svg
 from annotated import agreement, count_regions, tuning_sections, unseen_sections, with_truth
-from common import real, report, seconds, shuffled
+from common import real, report, shuffled
 from svgenes._tools.ensemble import Ensemble
 
 SEEDS = range(3)
@@ -213,15 +213,8 @@ def double_dipping() -> None:
     report("double_dipping", pd.DataFrame(rows).round(1))
 
 
-def modules() -> None:
-    adata = svg.datasets.simulate(100_000, 3000, layout="scattered")
-    svg.tl.modules(svg.datasets.simulate())
-    elapsed = seconds(lambda: svg.tl.modules(adata, mask_var=np.ones(3000, bool)))
-    report("modules", pd.DataFrame([{"cells": 100_000, "genes": 3000, "non-zeros": adata.X.nnz, "seconds": elapsed}]))
-
-
 if __name__ == "__main__":
-    every = (accuracy, left_out, histology, studies, transfer, genes, double_dipping, modules)
+    every = (accuracy, left_out, histology, studies, transfer, genes, double_dipping)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", choices=parts, nargs="+")

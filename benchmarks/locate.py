@@ -6,10 +6,8 @@ Needs esda. Its statistics get log-normalised counts, 18 neighbours and Benjamin
 """
 
 import argparse
-import tempfile
 import warnings
 from itertools import product
-from pathlib import Path
 
 import anndata as ad
 import numpy as np
@@ -18,7 +16,6 @@ from scipy import sparse, stats
 
 import svgenes as svg
 from common import real, report, seconds, shuffled
-from scale import write_tissue
 
 REPEATS = 10
 
@@ -148,13 +145,6 @@ def speed():
     with warnings.catch_warnings(action="ignore"):
         timed("esda, Getis-Ord", lambda: [peer.getis_ord(gene) for gene in genes[:10]], cortex, 10)
         timed("esda, local Moran", lambda: [peer.local_moran(gene) for gene in genes[:10]], cortex, 10)
-    with tempfile.TemporaryDirectory() as folder:
-        write_tissue(path := Path(folder) / "tissue.h5ad", 1_000_000, 300, 40)
-        large = ad.read_h5ad(path, backed="r")
-        timed("locate, from disk", lambda: svg.tl.locate(large, large.var_names), large, 300, 1)
-        large.file.close()
-        large = ad.read_h5ad(path)
-        timed("locate", lambda: svg.tl.locate(large, large.var_names), large, 300, 1)
     report("locate_speed", pd.DataFrame(rows))
 
 

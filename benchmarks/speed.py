@@ -349,7 +349,11 @@ def main() -> None:
         for name, row in (known := rows()).items():
             parts = [part for part in chosen if part.startswith("peer") == name.startswith("peer")]
             if any(part in name for part in parts) or not (chosen or name.startswith("peer")):
-                table.loc[name] = cells = cells_of(row)
+                try:
+                    table.loc[name] = cells = cells_of(row)
+                except (KeyError, ValueError) as error:  # The other rows can still be measured.
+                    table.loc[name] = cells = ["failed"] * len(INPUTS)
+                    print(f"{name} could not be set up: {error}")
                 print(name, *cells, sep=" | ", flush=True)
                 # A peer that is not installed here keeps its row.
                 order = [*known, *(each for each in table.index if each.startswith("peer") and each not in known)]

@@ -228,3 +228,16 @@ def test_the_report_of_a_matrix_that_stays_in_its_file_is_the_same(folder, monke
     monkeypatch.setattr("svgenes.io._lazy.MOST_LOADED", 100)
     assert main(["report", "in.h5ad", "--force"]) == 0
     assert (folder / "in_report.html").read_text("utf-8") == expected
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot ask a process to end.")
+def test_a_request_to_terminate_leaves_no_scratch_files(folder):
+    program = (
+        "import os, signal, sys, time, svgenes.__main__ as command\n"
+        "from svgenes._runtime.scratch import ScratchFolder\n"
+        "def work(_): held = ScratchFolder(); print(held.path); os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)\n"
+        "command._demo = work; sys.exit(command.main())"
+    )
+    done = subprocess.run([sys.executable, "-c", program, "demo"], capture_output=True, text=True, check=False)
+    assert done.returncode == 130
+    assert done.stdout.strip() and not (folder / done.stdout.strip()).exists()

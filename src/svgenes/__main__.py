@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import logging
+import signal
 import sys
 from ast import literal_eval
 from collections.abc import Sequence
@@ -214,7 +215,7 @@ def _draw(data: "Data", table_key: str | None, path: Path) -> None:
 
 
 def _load_libraries() -> None:
-    """The libraries' objects last as long as the program. Searching them for garbage took a third of a short run."""
+    """The libraries' objects last as long as the program. Searching them for garbage took a quarter of a short run."""
     gc.disable()
     for module in ("svgenes.io._read", "svgenes.tl._detect", "svgenes.pl._genes"):
         import_module(module)
@@ -227,6 +228,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     args = _parser().parse_args(argv)
     if argv is None:
+        # A batch system ends a job in this way, which would otherwise leave the scratch files and drafts behind.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         _load_libraries()
     said: set[str] = set()
 

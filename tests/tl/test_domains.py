@@ -245,3 +245,12 @@ def test_cortical_layers_are_recovered_and_errors_have_low_confidence():
     obs = section.obs
     is_right = obs["region"] == obs.groupby("spatial_domain", observed=True)["region"].transform(lambda x: x.mode()[0])
     assert obs["spatial_domain_confidence"][~is_right].mean() < obs["spatial_domain_confidence"][is_right].mean() - 0.1
+
+
+def test_spagcn_trained_on_a_sample_finds_the_same_domains(monkeypatch):
+    tissue = striped("ABC", width=20)
+    whole = svg.tl.domains(tissue, 3, method="spagcn", copy=True).obs["spatial_domain"]
+    monkeypatch.setattr("svgenes._tools.spagcn._TRAINING_SPOTS", 300)
+    sampled = svg.tl.domains(tissue, 3, method="spagcn", copy=True).obs["spatial_domain"]
+    assert adjusted_rand_score(whole, sampled) > 0.98
+    assert adjusted_rand_score(tissue.obs["domain"], sampled) > 0.95

@@ -57,8 +57,10 @@ class AlongAxis(Method):
 
 def joined(outcomes: Sequence[Outcome], owners: Sequence[BoolArray]) -> Measured:
     """One section, from runs that each tested their own share of the genes."""
-    n_genes = len(owners[0])
-    status = outcomes[0].columns["status"].copy()
+    merged = outcomes[0]
+    for outcome, own in zip(outcomes[1:], owners[1:]):
+        merged = merged.with_genes_of(outcome, own)
+    columns, status = merged.columns, merged.columns["status"]
     widths = {
         "z": N_CURVES,
         "chance": N_CURVES,
@@ -67,14 +69,9 @@ def joined(outcomes: Sequence[Outcome], owners: Sequence[BoolArray]) -> Measured
         "variances": N_BINS,
         "depth": N_BINS,
     }
-    arrays = {name: np.zeros((n_genes, width)) for name, width in widths.items()}
-    follows_tiles, are_counts = np.zeros(n_genes, bool), outcomes[0].piece.section.is_counts
-    for outcome, own in zip(outcomes, owners):
-        status[own] = outcome.columns["status"][own]
-        if (tested := own & (status == OK)).any():
-            for name, values in arrays.items():
-                values[tested] = outcome.columns[name][tested]
-            follows_tiles |= tested & outcome.columns.get("follows_tiles", False)
+    tested, are_counts = (status == OK) & np.any(owners, axis=0), merged.piece.section.is_counts
+    arrays = {name: np.where(tested[:, None], columns.get(name, 0), np.zeros(width)) for name, width in widths.items()}
+    follows_tiles = tested & columns.get("follows_tiles", False)
     return Measured(status=status, follows_tiles=follows_tiles, are_counts=are_counts, **arrays)
 
 

@@ -75,7 +75,8 @@ class SharedPatterns:
     @classmethod
     def of(cls, sections: Iterable[ChosenGenes]) -> "SharedPatterns":
         """Only one section's patches are held at a time."""
-        products, variance, squares, n_patches = np.float32(0), np.zeros(()), np.zeros(()), 0
+        products: FloatArray = np.zeros((), np.float32)
+        variance, squares, n_patches = np.zeros(()), np.zeros(()), 0
         for each in sections:
             profiles = np.vstack(list(each.map(Patches.of(each.section).profiles)))
             first, second = np.moveaxis(profiles, 1, 0)

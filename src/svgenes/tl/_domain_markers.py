@@ -108,7 +108,7 @@ class DomainMarkers(Tool):
         if not codes.max():
             raise ValueError("The tissue shows no spatial structure, so it has one domain and no markers.")
         for part in spots.parts:
-            codes[part.rows] = labels_by_position(spots.coords_of(part.rows), codes[part.rows])
+            codes[part.rows] = labels_by_position(spots.coords_of(part.rows), codes[part.rows], call.n_jobs)
         drawing = replace(drawing, codes=codes, confidence=None)
 
         names = tuple(drawing.labels.categories)
