@@ -1,8 +1,9 @@
 """Every level's quadratic form in the residuals of one class of genes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import call
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,8 @@ class Grids:
         """With this finest length, and with what an earlier run on the same positions has made."""
         pyramid = section.once(f"pyramid {length}", partial(build_pyramid, section.turned[0], length))
         flat = partial(section.once, f"flat pyramid {length}", partial(FlatPyramid.of, pyramid))
-        return cls(pyramid, *section.map(call, [partial(pyramid.sample_pairs, np.sqrt(section.depth)), flat]))
+        jobs: list[Callable[[], Any]] = [partial(pyramid.sample_pairs, np.sqrt(section.depth)), flat]
+        return cls(pyramid, *section.map(lambda job: job(), jobs))
 
 
 @dataclass(frozen=True, eq=False)
