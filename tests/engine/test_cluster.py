@@ -49,7 +49,7 @@ def scores(data, method, **arguments):
     return svg.get.results(data, by="library")[["score", "pval", "effect"]].to_numpy()
 
 
-@pytest.mark.parametrize("form", ["memory", "backed", "writable", "lazy"])
+@pytest.mark.parametrize("form", ["memory", "backed", "writable", "lazy", "changed"])
 def test_the_cluster_gives_the_local_answer(client, study, form, tmp_path):
     expected, path = scores(study.copy(), "multiscale"), tmp_path / "data.h5ad"
     data = {
@@ -57,7 +57,10 @@ def test_the_cluster_gives_the_local_answer(client, study, form, tmp_path):
         "backed": lambda: ad.read_h5ad(path, backed="r"),
         "writable": lambda: ad.read_h5ad(path, backed="r+"),
         "lazy": lambda: ad.experimental.read_lazy(h5py.File(path)),
+        "changed": lambda: ad.experimental.read_lazy(h5py.File(path)),
     }[form]()
+    if form == "changed":
+        data.X = data.X.astype(float)
     n_done = client.run(lambda dask_worker: dask_worker.state.executed_count)
     with client.as_current():
         np.testing.assert_array_equal(scores(data, "multiscale"), expected)

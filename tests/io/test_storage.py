@@ -23,7 +23,7 @@ from scipy import sparse
 import svgenes as svg
 import tissues
 from svgenes._matrix import storage, transpose
-from svgenes._matrix.lazy import file_behind
+from svgenes._matrix.lazy_files import file_behind, with_large_reads
 from svgenes._matrix.matrix import layers_with_counts, read_gene_columns, read_matrix
 from svgenes.methods import Info, Method
 
@@ -228,14 +228,19 @@ def test_copy_of_a_file(how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["lazy h5ad", "lazy zarr"])
-def test_only_an_untouched_lazy_matrix_is_read_from_its_file(how, tmp_path):
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_a_lazy_matrix_is_read_in_stripes_and_keeps_its_changes(how, layout, tmp_path, monkeypatch):
+    monkeypatch.setattr("anndata._io.specs.lazy_methods._DEFAULT_STRIDE", 4)
     dense = counts()
-    lazy = saved(ad.AnnData(sparse.csr_matrix(dense)), how, tmp_path).X
+    lazy = saved(ad.AnnData(LAYOUTS[layout](dense)), how, tmp_path).X
     assert file_behind(lazy).n_values == np.count_nonzero(dense)
     doubled = lazy.map_blocks(lambda chunk: 2 * chunk, meta=lazy._meta)
-    for changed, expected in ((doubled, 2 * dense), (dask.optimize(doubled)[0], 2 * dense), (lazy[::-1], dense[::-1])):
-        assert file_behind(changed) is None
-        assert_reads(ad.AnnData(changed), expected)
+    n_reads = sum(key[0].startswith("stripe") for key in with_large_reads(doubled.dask))
+    assert 1 < n_reads < lazy.npartitions / 4
+    changed = [(doubled, 2 * dense), (dask.optimize(doubled)[0], 2 * dense), (lazy[30::2, 9:], dense[30::2, 9:])]
+    for array, expected in changed:
+        assert file_behind(array) is None
+        assert_reads(ad.AnnData(array), expected)
 
 
 def test_lazy_layers_with_counts_are_named(tmp_path):

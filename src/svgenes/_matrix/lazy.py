@@ -15,7 +15,8 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from scipy import sparse
 
-from svgenes._matrix.storage import Storage, storage_in_file, storage_of, stripe_size
+from svgenes._matrix.lazy_files import file_behind, with_large_reads
+from svgenes._matrix.storage import Storage, stripe_size
 from svgenes._matrix.stripe import Stripe, cuts, dense_stripe, float_type, sparse_stripe
 from svgenes._runtime.cluster import active_client, large_graphs_allowed, result_of, send_once
 from svgenes._runtime.scratch import ScratchFolder, written
@@ -26,7 +27,6 @@ Result = TypeVar("Result")
 
 # Bounds a stripe where the chunks that were sampled are emptier than the rest.
 _LEAST_DENSITY = 1 / 64
-_READER = "make_dask_chunk"
 
 
 class Lazy(Storage):
@@ -66,7 +66,7 @@ class Lazy(Storage):
             for first, start, end in zip(self.bounds.tolist(), edges, edges[1:])
         }
         graph = HighLevelGraph.from_collections(name, stripes | {name: (list, list(stripes))}, dependencies=[self.node])
-        return Delayed(name, graph)
+        return Delayed(name, with_large_reads(graph))
 
 
 def lazy_storage(array: Any) -> Storage:
@@ -80,20 +80,6 @@ def lazy_storage(array: Any) -> Storage:
     density = _density(array) if sparse.issparse(array._meta) and prod(shape) > size else 1
     bounds = np.unique(edges[cuts(edges * width, int(size / density))])
     return Lazy(array, shape, by_gene, bounds, on_disk=True, n_values=int(density * prod(shape)))
-
-
-def file_behind(array: Any) -> Storage | None:
-    """The matrix that anndata's lazy reader wrapped in this array, if nothing has been done to it since.
-
-    Its Dask chunks are of 1,000 lines, and each unpacks a far larger chunk of the file, which takes ten times as long.
-    """
-    layer, *others = array.dask.layers.values()
-    if others or not array.name.startswith(f"{_READER}-"):
-        return None
-    match getattr(layer, "indices", None):
-        case ((partial(args=(source, str(name))) as reader, None), *_) if reader.func.__name__ == _READER:
-            return storage_in_file(source, name) if isinstance(source, Path) else storage_of(source)
-    return None
 
 
 def lazy_columns(array: Any, genes: IntArray) -> FloatArray:

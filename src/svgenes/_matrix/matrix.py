@@ -108,7 +108,8 @@ def read_gene_columns(table: AnnData, layer: str | None, positions: ArrayLike) -
     if not len(genes):
         return np.empty((table.n_obs, 0))
     if _is_lazy(stored):
-        from svgenes._matrix.lazy import file_behind, lazy_columns
+        from svgenes._matrix.lazy import lazy_columns
+        from svgenes._matrix.lazy_files import file_behind
 
         rows = file_behind(stored) if sparse.issparse(stored._meta) else None
         columns = lazy_columns(stored, genes) if rows is None or rows.by_gene else _columns_in(rows, genes)
