@@ -157,3 +157,15 @@ def test_small_sections_share_the_threads_as_far_as_memory_allows(most_spots, n_
     monkeypatch.setattr(svg.methods.SparkX, "prepare", watched)
     svg.tl.detect(in_sections([100] * 8), "sparkx", library_key="section", size_factors="total", n_jobs=4)
     assert [n_jobs for _, n_jobs in seen] == [n_threads] * n_at_once
+
+
+def test_a_users_method_prepares_one_section_at_a_time():
+    seen = set()
+
+    class Own(svg.methods.SparkX):
+        def prepare(self, section, survey):
+            seen.add((threading.get_ident(), section.n_jobs))
+            return super().prepare(section, survey)
+
+    svg.tl.detect(in_sections([100] * 8), Own(), library_key="section", n_jobs=4)
+    assert [n_jobs for _, n_jobs in seen] == [4]

@@ -26,6 +26,11 @@ _IGNORED = _OF_VALUES | {"rows", "n_jobs", "memo", "purpose"}
 _kept: dict[tuple[type, bytes], tuple[dict[str, Any], int]] = {}
 
 
+def is_built_in(method: Method) -> bool:
+    """Nothing says what a user's own method depends on, or whether it can prepare two sections at once."""
+    return type(method).__module__.startswith("svgenes.")
+
+
 @contextmanager
 def shared_geometry(method: Method, section: Section) -> Iterator[dict[str, Any]]:
     """A ``memo`` for a run on this section, with what an earlier run on its positions has made."""
@@ -36,8 +41,7 @@ def shared_geometry(method: Method, section: Section) -> Iterator[dict[str, Any]
     n_found, own = len(memo), dict(memo)
     try:
         yield own
-        # Nothing says what a user's own method depends on.
-        if own and type(method).__module__.startswith("svgenes."):
+        if own and is_built_in(method):
             _kept[key()] = dict(own), size if len(own) == n_found else sum(map(len, _as_bytes(own)))
             after_call(_trim_after_call, or_now=True)
     finally:

@@ -11,7 +11,7 @@ import numpy as np
 
 from svgenes._engine.all_genes import AllGenes, gene_blocks
 from svgenes._engine.executor import map_blocks
-from svgenes._engine.geometry import shared_geometry
+from svgenes._engine.geometry import is_built_in, shared_geometry
 from svgenes._engine.own_genes import only_own_genes
 from svgenes._engine.permutation import Permutations, effective_spots
 from svgenes._engine.sections import LINEAR_SPOTS, QUADRATIC_SPOTS, Advance, map_sections
@@ -75,6 +75,7 @@ def run_method(
 ) -> list[Outcome]:
     """Run the method on each piece alone. ``advance`` is told each step's share of all the work."""
     most_spots = LINEAR_SPOTS if method.info.family == "multiscale" else QUADRATIC_SPOTS
+    most_spots = most_spots if is_built_in(method) else 0
     outcomes = map_sections(
         partial(_run_or_skip, method, roles, n_perms), pieces, most_spots=most_spots, advance=advance
     )

@@ -117,7 +117,8 @@ def _portable(piece: SectionData) -> SectionData:
     with piece.open() as source:
         if not isinstance(source, SharedSource):
             source = _Carried(source.read(np.arange(len(source.n_nonzero))), source.n_nonzero)
-    return replace(piece, open=partial(nullcontext, source), published=piece.published and _portable(piece.published))
+    opener: Any = partial(nullcontext, source)
+    return replace(piece, open=opener, published=piece.published and _portable(piece.published))
 
 
 def _on_worker(function: Callable[[SectionData, Advance], Any], pieces: Sequence[SectionData]) -> list[_Returned]:

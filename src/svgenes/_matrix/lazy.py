@@ -57,7 +57,7 @@ class Lazy(Storage):
             folder.remove()
 
     def _all_stripes(self, task: Any) -> Any:
-        """A Delayed for each chunk would bring its own graph, and joining those takes longer than reading."""
+        """A Delayed for each chunk would bring its own graph, and joining those is slow."""
         keys, name = self.node.__dask_keys__(), f"svgenes-stripes-{uuid4().hex}"
         keys = [list(line) for line in zip(*keys)] if self.by_gene else keys
         edges = np.searchsorted(np.cumsum([0, *self.node.chunks[self.by_gene]]), self.bounds)

@@ -1,7 +1,7 @@
 """Finding the files behind a Dask array that anndata's lazy reader made.
 
-Its chunks have 1,000 lines, and each unpacks a far larger chunk of the file, which takes ten times as long as reading
-it once. This rests on how anndata builds the graph; a graph of any other form is left as it is.
+Its chunks have 1,000 lines, and each unpacks a far larger chunk of the file, which made a call on a million cells
+four times as slow. This rests on how anndata builds the graph; a graph of any other form is left as it is.
 """
 
 from collections import defaultdict
@@ -47,7 +47,8 @@ def _storage_of(reader: partial) -> Storage:
 
 
 def _cut_from_stripes(name: str, layer: Any, reader: partial, storage: Storage) -> dict[Any, Any]:
-    (blocks,), by_stripe = layer.io_deps.values(), defaultdict(dict)
+    (blocks,) = layer.io_deps.values()
+    by_stripe: dict[int, dict[tuple[int, ...], tuple[int, int]]] = defaultdict(dict)
     for block in np.ndindex(blocks.numblocks):
         start, stop = map(int, blocks[block][None]["array-location"][storage.by_gene])
         by_stripe[int(np.searchsorted(storage.bounds, start, side="right"))][block] = start, stop

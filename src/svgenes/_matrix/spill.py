@@ -92,7 +92,7 @@ class GenesOnDisk(SharedSource):
         is_first = np.ones(len(genes) + 1, bool)
         is_first[1:-1] = (bands[1:] != bands[:-1]) | (starts[1:] != (starts + lengths)[:-1])
         for band, runs in groupby(pairwise(np.flatnonzero(is_first).tolist()), lambda run: bands[run[0]]):
-            with _band_path(self.stem, self.bounds[band]).open("rb") as file:
+            with _band_path(self.stem, int(self.bounds[band])).open("rb") as file:
                 for first, end in runs:
                     start, target = starts[first], slice(offsets[first], offsets[end])
                     _read_into(file, 4 * start, spots[target])
@@ -131,7 +131,7 @@ def _write_band(
             runs = n_read + tile.read(first, end, rows[n_read:], data[n_read:])
             _add_keys(runs, rows, data, places[tile.first_row :], ends, keys)
             n_read = runs[-1]
-    # On ten million spots, SpotOrder.sort misses the cache three times for each entry, and is three times slower.
+    # On ten million spots, SpotOrder.sort misses the cache three times for each entry, and is over twice as slow.
     for start, stop in zip(offsets.tolist(), ends.tolist()):
         keys[start:stop].sort()
     counts, values = np.empty((len(order.bounds) - 1, end - first), np.int64), np.empty_like(data)
