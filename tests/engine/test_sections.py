@@ -12,6 +12,7 @@ from scipy import sparse
 import svgenes as svg
 import tissues
 from svgenes._engine.combine import combine, in_at_least
+from svgenes._engine.run import _with_published
 
 STANDARD = ["score", "rank", "pval", "padj", "effect", "significant"]
 
@@ -163,3 +164,10 @@ def test_the_order_of_sections_does_not_matter(order, seed):
     n_spots = np.array([10, 20, 30, 40])
     expected, found = combine(parts, n_spots), combine([parts[number] for number in order], n_spots[order])
     pd.testing.assert_frame_equal(pd.DataFrame(found), pd.DataFrame(expected))
+
+
+def test_a_gene_that_only_the_second_run_tests_is_described_by_it():
+    first = {"status": np.array(["ok", "constant"], object), "score": np.r_[1, np.nan], "effect": np.r_[0.1, np.nan]}
+    second = {"status": np.array(["ok", "ok"], object), "score": np.r_[2.0, 3.0], "effect": np.r_[0.2, 0.3]}
+    columns = _with_published(first, second)
+    assert [columns[name].tolist() for name in ("status", "score", "effect")] == [["ok", "ok"], [1, 3], [0.1, 0.3]]

@@ -125,6 +125,10 @@ def _with_published(published: Columns, adjusted: Columns) -> Columns:
     is_tested = (adjusted["status"] == OK).any()
     kept = {name for name in published if name in adjusted or (is_tested and not name.endswith(_DECIDING))}
     columns = adjusted | {name: values for name, values in published.items() if name in kept}
+    is_described = published["status"] == OK  # Genes that the first run could not test are described by the second.
+    for name in (kept & adjusted.keys()) - {"status", "pval_published", "group_pval_published"}:
+        if published[name].shape == adjusted[name].shape:
+            columns[name] = np.where(is_described, published[name].T, adjusted[name].T).T
     was_emptied = np.isin(adjusted["status"], ["all zero", "constant"]) & (published["status"] == OK)
     adjusted = adjusted | {"status": np.where(was_emptied, "too few counts", adjusted["status"])}
     if "group_effect" in adjusted:  # A fold change must point the way that its call does.
