@@ -26,7 +26,7 @@ from svgenes._tools.pattern_scales import MultiscaleByLevel, compare_scales, dou
 from svgenes._tools.replicates import averaged, compare_groups
 from svgenes._types import BoolArray, Columns, FloatArray, IntArray
 from svgenes.methods._base import OK
-from svgenes.methods.multiscale._levels import lay_pyramid
+from svgenes.methods.multiscale._levels import finest_length
 from svgenes.methods.multiscale.overall import Multiscale
 
 logger = logging.getLogger("svgenes")
@@ -176,7 +176,7 @@ def _at_one_scale(pieces: list[SectionData]) -> tuple[list[SectionData], float |
             number: replace(section, coords=section.coords / spacing)
             for (number, section), spacing in zip(sections.items(), spacings)
         }
-    scale = max(lay_pyramid(section, None).levels[0].length for section in sections.values())
+    scale = max(finest_length(section, None) for section in sections.values())
     pieces = [replace(piece, section=sections.get(number, piece.section)) for number, piece in enumerate(pieces)]
     return pieces, scale, bool(in_spacings)
 
