@@ -5,7 +5,7 @@ of finer ones along each axis, so sums at one level give those at all coarser le
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import product
 
 import numpy as np
@@ -141,7 +141,7 @@ def _starts_run(values: IntArray) -> BoolArray:
 
 def packed(points: IntArray) -> IntArray:
     """One integer for each row of grid coordinates; adding two of them adds the rows."""
-    return sum(axis << (_BITS + 1) * number for number, axis in enumerate(points.T))
+    return reduce(np.add, (axis << (_BITS + 1) * number for number, axis in enumerate(points.T)))
 
 
 def find(keys: IntArray, wanted: IntArray, steps: IntArray, *, or_own_place: bool = False) -> IntArray:

@@ -160,11 +160,11 @@ def _energies(
                     for entry in range(start, stop):
                         own = ancestors[level, cell[spots[entry]]]
                         for corner in range(1 << len(axes)):
-                            node, fitted = np.uint64(corners[own, corner >> 1] + (corner & 1)), 0.0
+                            touched, fitted = np.uint64(corners[own, corner >> 1] + (corner & 1)), 0.0
                             for k in range(len(loadings)):
-                                fitted += coefficients[row, k] * loadings[k, node]
-                            energy += weights[node] * sums[node] * (sums[node] - 2 * fitted)
-                            sums[node] = 0.0
+                                fitted += coefficients[row, k] * loadings[k, touched]
+                            energy += weights[touched] * sums[touched] * (sums[touched] - 2 * fitted)
+                            sums[touched] = 0.0
                     energies[row, level] += energy
                     continue
                 for k in range(1, len(loadings)):
