@@ -23,7 +23,7 @@ from scipy import sparse
 import svgenes as svg
 import tissues
 from svgenes._matrix import storage, transpose
-from svgenes._matrix.lazy_files import file_behind, with_large_reads
+from svgenes._matrix.lazy_files import file_behind, read_whole, with_large_reads
 from svgenes._matrix.matrix import layers_with_counts, read_gene_columns, read_matrix
 from svgenes.methods import Info, Method
 
@@ -241,6 +241,15 @@ def test_a_lazy_matrix_is_read_in_stripes_and_keeps_its_changes(how, layout, tmp
     for array, expected in changed:
         assert file_behind(array) is None
         assert_reads(ad.AnnData(array), expected)
+
+
+@pytest.mark.parametrize("how", ["lazy h5ad", "lazy zarr"])
+def test_lazy_annotations_are_read_whole(how, tmp_path):
+    adata = study()
+    lazy = saved(adata, how, tmp_path)
+    np.testing.assert_array_equal(read_whole(lazy.obs["area"].data), adata.obs["area"])
+    np.testing.assert_array_equal(read_whole(lazy.obsm["spatial"]), adata.obsm["spatial"])
+    np.testing.assert_array_equal(read_whole(lazy.obsm["spatial"][::-2]), adata.obsm["spatial"][::-2])
 
 
 def test_lazy_layers_with_counts_are_named(tmp_path):

@@ -20,9 +20,14 @@ _READER = "make_dask_chunk"
 
 def file_behind(array: Any) -> Storage | None:
     """The stored matrix, if nothing has been done to the array since it was opened."""
-    layers = array.dask.layers
-    reader = _reader_of(array.name, layers[array.name]) if list(layers) == [array.name] else None
+    reader = _untouched_reader(array)
     return None if reader is None else _storage_of(reader)
+
+
+def read_whole(array: Any) -> Any:
+    """Compute an array, such as a column of ``obs``, in one read if it can be."""
+    reader = _untouched_reader(array)
+    return array.compute() if reader is None else reader(**_located([(0, length) for length in array.shape]))
 
 
 def with_large_reads(graph: HighLevelGraph) -> HighLevelGraph:
@@ -32,6 +37,15 @@ def with_large_reads(graph: HighLevelGraph) -> HighLevelGraph:
         if (reader := _reader_of(name, layer)) is not None and isinstance(storage := _storage_of(reader), Compressed):
             layers[name] = MaterializedLayer(_cut_from_stripes(name, layer, reader, storage))
     return HighLevelGraph(layers, graph.dependencies)
+
+
+def _untouched_reader(array: Any) -> partial | None:
+    layers = array.dask.layers
+    return _reader_of(array.name, layers[array.name]) if list(layers) == [array.name] else None
+
+
+def _located(ranges: list[tuple[int, int]]) -> dict[str, Any]:
+    return {"block_info": {None: {"array-location": ranges}}}
 
 
 def _reader_of(name: str, layer: Any) -> partial | None:
@@ -57,7 +71,7 @@ def _cut_from_stripes(name: str, layer: Any, reader: partial, storage: Storage) 
     for number, lines in by_stripe.items():
         first, end, stripe = min(lines.values())[0], max(lines.values())[1], (f"stripe-{name}", number)
         place = [(first, end), (0, storage.width)][::step]
-        tasks[stripe] = (partial(reader, block_info={None: {"array-location": place}}),)
+        tasks[stripe] = (partial(reader, **_located(place)),)
         for block, (start, stop) in lines.items():
             tasks[(name, *block)] = (getitem, stripe, (slice(start - first, stop - first), slice(None))[::step])
     return tasks
