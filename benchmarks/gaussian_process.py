@@ -1,7 +1,8 @@
-"""The Gaussian-process methods: published tables, BOOST-GP against a long sampler, and time on a Visium section."""
+"""The Gaussian-process methods: published tables, BOOST-GP against a long sampler, the shortcuts' errors, and time."""
 
 import argparse
 import time
+from unittest.mock import patch
 
 import anndata as ad
 import numpy as np
@@ -12,6 +13,8 @@ from scipy.spatial.distance import cdist
 import svgenes as svg
 from common import DATA, real, report
 from svgenes._space.kernels import length_grid
+from svgenes.methods.gaussian_process import gpcounts, svca
+from svgenes.methods.kernel_free import boosthmi
 
 METHODS = ("spatialde", "nnsvg", "somde", "svca", "spark", "gpcounts", "boostgp")
 
@@ -137,6 +140,45 @@ def sampler() -> None:
     report("boostgp_sampler", pd.DataFrame(table))
 
 
+def likeness(found: pd.DataFrame, expected: pd.DataFrame) -> dict[str, float]:
+    found = found.loc[expected.index]
+    return {
+        "Spearman": stats.spearmanr(found["score"], expected["score"])[0],
+        "calls without": expected["significant"].sum(),
+        "calls with": found["significant"].sum(),
+        "in both": (found["significant"] & expected["significant"]).sum(),
+    }
+
+
+def screening() -> None:
+    rows = []
+    for name, adata in (("Visium", real("dlpfc_151673")), ("Slide-seq", real("slideseq_ovary"))):
+        genes = adata.var_names[:: adata.n_vars // 300]
+        for module, limit in ((svca, "_FEW_GENES"), (gpcounts, "_FEW_VALUES"), (boosthmi, "_FEW_VALUES")):
+            method = module.__name__.rpartition(".")[2]
+            found = results(adata, method, genes)
+            with patch.object(module, limit, np.inf):
+                whole = results(adata, method, genes)
+            error, strong = (found["score"] - whole["score"]).abs(), whole["score"] > 3
+            errors = {
+                "90% error up to 3": error[~strong].quantile(0.9),
+                "90% relative error above 3": (error / whole["score"])[strong].quantile(0.9),
+            }
+            rows.append({"method": method, "data": name, **likeness(found, whole), **errors})
+    report("gaussian_process_screening", pd.DataFrame(rows))
+
+
+def pooling() -> None:
+    brain, rows = real("xenium_mouse_brain"), []
+    for method in ("nnsvg", "spark"):
+        whole = results(brain, method, brain.var_names, max_sites=500_000)
+        for size in (2, 10, 40):
+            pooled = results(brain, method, brain.var_names, max_sites=brain.n_obs // size + 1)
+            share = (pooled["score"] / whole["score"])[whole["significant"]].median()
+            rows.append({"method": method, "cells per site": size, **likeness(pooled, whole), "score kept": share})
+    report("gaussian_process_pooling", pd.DataFrame(rows))
+
+
 def timing(methods: list[str]) -> None:
     cortex, rows = real("dlpfc_151673"), []
     for method in methods or METHODS:
@@ -152,10 +194,11 @@ def timing(methods: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["published", "sampler", "time"])
+    parser.add_argument("part", choices=["published", "sampler", "screening", "pooling", "time"])
     parser.add_argument("methods", nargs="*", help="for time: only these, and nothing is saved")
     args = parser.parse_args()
-    {"published": published, "sampler": sampler, "time": lambda: timing(args.methods)}[args.part]()
+    parts = {"published": published, "sampler": sampler, "screening": screening, "pooling": pooling}
+    parts.get(args.part, lambda: timing(args.methods))()
 
 
 if __name__ == "__main__":

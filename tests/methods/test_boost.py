@@ -87,13 +87,14 @@ def test_boosthmi_matches_a_plain_sampler(monkeypatch):
     rng, seen = np.random.default_rng(0), []
     counts = rng.poisson(4 * np.exp(WAVE[:, None] * [0, 0.6, 1.2]) * rng.gamma(8, 1 / 8, (SIDE**2, 3)))
     states, graphs, model = boosthmi._states, [], ising.HiddenIsing.of
-    monkeypatch.setattr(boosthmi, "_states", lambda *args: seen.extend(states(*args)) or seen)
+    monkeypatch.setattr(boosthmi, "_states", lambda *args: seen.append(states(*args)) or seen[0])
     monkeypatch.setattr(ising.HiddenIsing, "of", lambda graph, thetas: graphs.append(graph) or model(graph, thetas))
     ours = run(ad.AnnData(counts * 1.0, obsm={"spatial": PLACES}), "boosthmi", size_factors=None, n_jobs=1, n_fits=0)
 
     # Gibbs chains for the states, 4 at each theta: without data, and for each gene and ratio of means.
     weights, thetas = graphs[0].toarray(), np.linspace(-2, 2, 33)
-    fields = np.vstack([np.zeros(SIDE**2), *(gene.log_odds[:, gene.kind_of] for gene in seen)])
+    by_gene = np.stack([seen[0].sorting.spread(each).dense for each in seen[0].log_odds], axis=1)
+    fields = np.vstack([np.zeros(SIDE**2), *by_gene])
     coupling, fields = np.tile(thetas.repeat(4), len(fields)), fields.repeat(4 * len(thetas), axis=0).T
     spins, total = np.where(fields >= 0, 1, -1).astype(np.float32), 0
     for sweep in range(300):
@@ -103,7 +104,7 @@ def test_boosthmi_matches_a_plain_sampler(monkeypatch):
             total += (weights.sum() - ((weights @ spins) * spins).sum(axis=0)) / 4 / 200
     theta = np.linspace(-2, 2, 2000)
     log_z = np.array([log_normaliser(thetas, row, theta) for row in total.reshape(-1, len(thetas), 4).mean(axis=2)])
-    for (_, gene), (log_weights, *_), given_data in zip(ours.iterrows(), seen, np.split(log_z[1:], 3)):
+    for (_, gene), log_weights, given_data in zip(ours.iterrows(), seen[0].log_weights, np.split(log_z[1:], 3)):
         log_likelihood = special.logsumexp(log_weights[:, None] + given_data - log_z[0], axis=0)
         score, mean, sd = summaries(theta, log_likelihood - (theta / 3.5) ** 2 / 2)
         assert gene["score"] == pytest.approx(score, rel=0.15, abs=0.3)
@@ -115,7 +116,7 @@ def test_boosthmi_fits_the_published_likelihood():
     depths, is_high = rng.lognormal(0, 0.3, 4000), rng.random(4000) < 0.5
     mean = depths * np.where(is_high, 6 * np.e, 6)
     counts = rng.negative_binomial(10, 10 / (10 + mean)) * (rng.random(4000) < 0.5) * 1.0
-    fits = [fit_states(counts, depths, np.ones(4000, int), ratio) for ratio in (0.5, 1.0, 2.0)]
+    fits = [fit_states(counts, depths, np.ones(4000), ratio, False) for ratio in (0.5, 1.0, 2.0)]
     assert np.argmax([fit[0] for fit in fits]) == 1
     low, high = (stats.nbinom.pmf(counts, 10, 10 / (10 + m * depths)) + (counts == 0) for m in (6, 6 * np.e))
     np.testing.assert_allclose(special.expit(fits[1][1]), high / (low + high), atol=0.06)
@@ -162,3 +163,13 @@ def test_boostmi_labels_centred_sparse_genes_as_it_does_uncentred_ones():
     centred = run(tissue, "boostmi")
     assert set(centred["status"]) == {"ok"}
     np.testing.assert_allclose(centred["score"], expected["score"])
+
+
+def test_sweeping_only_promising_genes_keeps_boosthmis_scores(monkeypatch):
+    tissue = tissues.planted(side=40, n_genes=60, n_spatial=20, log_mean=(-2, 1.5))
+    swept = run(tissue, "boosthmi", size_factors="area")["score"].dropna()
+    monkeypatch.setattr(boosthmi, "_FEW_VALUES", 0)
+    screened = run(tissue, "boosthmi", size_factors="area")["score"].dropna()
+    assert (swept > 3).sum() > 3
+    assert not np.allclose(screened, swept, atol=1e-3)
+    np.testing.assert_allclose(screened, swept, rtol=0.2, atol=0.4)

@@ -6,7 +6,7 @@ from scipy import sparse, stats
 import tissues
 from svgenes._space import kernels
 from svgenes._stats import kernel_tests, spectrum
-from svgenes.methods.gaussian_process import svca
+from svgenes.methods.gaussian_process import _other_genes, gpcounts, svca
 from tissues import run, toy_reference
 
 METHODS = ["spatialde", "nnsvg", "somde", "svca", "spark", "gpcounts", "boostgp"]
@@ -92,7 +92,7 @@ def test_boostgp_finds_the_authors_firm_calls_and_no_flat_gene(toy):
 def test_tiles_and_landmarks_stay_close_to_the_exact_kernels(method, monkeypatch):
     tissue = tissues.planted(side=20, n_genes=30, n_spatial=15, log_mean=(-0.5, 0.7))
     exact = run(tissue, method, **QUICK.get(method, {}))
-    for module in (kernels, svca):
+    for module in (kernels, _other_genes):
         monkeypatch.setattr(module, "EXACT_SPOTS", 0)
     for module in (spectrum, kernel_tests):
         monkeypatch.setattr(module, "SMALL_SPOTS", 0)
@@ -156,3 +156,43 @@ def test_boostgp_and_gpcounts_call_by_their_own_quantities(toy):
     assert 0 < sceptic["significant"].sum() < boost["significant"].sum()
     assert (counts["pval"][counts["score"] == 0] == 1).all()
     assert counts["score"].corr(-counts["log10_pval"], method="spearman") > 0.98
+
+
+@pytest.mark.parametrize("method", ["spatialde", "svca", "spark", "gpcounts", "boostgp"])
+def test_sparse_products_in_single_precision_give_the_dense_results(method, monkeypatch):
+    tissue = tissues.planted(side=24, n_genes=30, n_spatial=10, log_mean=(-2.2, 0.7))
+    fast = run(tissue, method, **QUICK.get(method, {}))
+    for module in (spectrum, kernel_tests):
+        monkeypatch.setattr(module, "SMALL_SPOTS", 1000)
+    # SPARK's moments take runs of spots as well.
+    tolerance = 0.05 if method == "spark" else 0.01
+    for name, values in run(tissue, method, **QUICK.get(method, {}))[["score", "log10_pval"]].items():
+        np.testing.assert_allclose(fast[name], values, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("module", "limit"), [(svca, "_FEW_GENES"), (gpcounts, "_FEW_VALUES")])
+def test_fitting_only_promising_genes_keeps_the_ranking(module, limit, monkeypatch):
+    tissue, method = tissues.planted(side=16, n_genes=300, n_spatial=40), module.__name__.rpartition(".")[2]
+    options = QUICK.get(method, {}) | {"size_factors": "area", "mask_var": np.arange(300) < 80}
+    whole = run(tissue, method, **options)["score"].dropna()
+    monkeypatch.setattr(module, limit, 0)
+    screened = run(tissue, method, **options)["score"].dropna()
+    assert not np.allclose(screened, whole, atol=1e-3)
+    assert stats.spearmanr(screened, whole)[0] > 0.93
+    assert np.median(np.abs(screened / whole - 1)[whole > 4]) < 0.03
+
+
+@pytest.mark.parametrize("method", ["spatialde", "nnsvg", "spark", "gpcounts"])
+def test_pooling_keeps_the_patterns_and_finds_none_in_noise(method):
+    tissue = tissues.planted(side=31, n_genes=300, n_spatial=12)
+    table, planted = run(tissue, method, max_sites=200, size_factors="area"), tissue.var["planted"]
+    assert table["significant"][planted].all()
+    assert (table["pval"][~planted] < 0.05).sum() <= stats.binom.ppf(0.99, 288, 0.06)
+
+
+def test_spark_with_an_unrelated_covariate_fits_site_by_site_what_it_fits_by_kinds():
+    tissue = tissues.planted(side=14, n_genes=20)
+    tissue.obs["noise"] = np.random.default_rng(0).normal(size=tissue.n_obs)
+    plain, adjusted = (run(tissue, "spark", size_factors="area", covariates=name) for name in (None, "noise"))
+    np.testing.assert_allclose(adjusted["tau"], plain["tau"], atol=0.03)
+    np.testing.assert_allclose(adjusted["score"], plain["score"], rtol=0.15, atol=0.3)

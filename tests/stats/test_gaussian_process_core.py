@@ -4,14 +4,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import linalg, optimize, sparse
+from scipy import linalg, optimize, sparse, stats
 from scipy.spatial.distance import cdist
 
 from svgenes._space import kernels
+from svgenes._space.sites import Sites
+from svgenes._stats.blocks import kernel_arrays
 from svgenes._stats.centred import Centred
 from svgenes._stats.gaussian_process import GaussianModel
 from svgenes._stats.kernel_tests import ScoreTest
+from svgenes._stats.kinds import Depths, Sorting
+from svgenes._stats.panels import Panels
 from svgenes._stats.search import grid_maximum
+from svgenes.methods.gaussian_process._normal_scores import normal_scores
 from svgenes.methods.gaussian_process._ordered_neighbors import earlier_neighbors
 from svgenes.methods.gaussian_process._vecchia import NeighborModel, Whitening
 
@@ -99,3 +104,45 @@ def test_earlier_neighbours_are_the_nearest_among_predecessors():
     distances = np.where(position < position[:, None], cdist(coords, coords), np.inf)
     expected = np.where(np.isfinite(np.sort(distances)[:, :6]), np.argsort(distances)[:, :6], -1)
     np.testing.assert_array_equal(nearest, expected)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 140)), min_size=1, max_size=4), st.floats(0, 1))
+def test_panels_multiply_as_the_block_diagonal_matrix_does(shapes, density):
+    rng = np.random.default_rng(0)
+    blocks = [rng.normal(size=shape) for shape in shapes]
+    whole = linalg.block_diag(*blocks)
+    genes = rng.normal(size=(5, len(whole))) * (rng.random((5, len(whole))) < density)
+    sums = np.ones((5, whole.shape[1]), np.float32)
+    Panels.of(blocks).add_product(kernel_arrays(sparse.csc_array(genes.T)), sums)
+    np.testing.assert_allclose(sums, 1 + genes @ whole, atol=1e-4)
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.floats(0, 2), st.floats(-5, 3))
+def test_kinds_of_site_give_what_the_sites_themselves_do(depth_sd, log_rate):
+    rng = np.random.default_rng(0)
+    depth = rng.lognormal(0, depth_sd, 500)
+    counts = rng.poisson(np.exp(log_rate) * depth, (3, 500)) * [[1], [1], [0.5]]
+    sorting = Sorting.of(sparse.csc_array(counts.T), Depths.of(depth))
+    expected, kinds = (counts + 1) / (1 + depth), sorting.kinds
+    by_kind = (kinds.counts + 1) / (1 + kinds.depth)
+    np.testing.assert_allclose(sorting.spread(by_kind).dense, expected, rtol=1e-4)
+    np.testing.assert_allclose(kinds.total(by_kind), expected.sum(axis=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("n_axes", [2, 3])
+def test_pools_are_compact_and_equal_and_keep_the_counts(n_axes):
+    coords = scattered(1003, n_axes)
+    sites = Sites.of(coords, 260)
+    assert (len(sites), sites.pooled) == (251, 4)
+    assert sorted(np.bincount(sites.averaging.indices))[:2] == [3, 4]
+    assert np.linalg.norm(coords - sites.coords[sites.averaging.indices], axis=1).mean() < 1
+    counts = np.random.default_rng(0).poisson(0.2, (1003, 3)) * 1.0
+    np.testing.assert_allclose(sites.values(sparse.csc_array(counts)).toarray(), 4 * sites.averaging @ counts)
+
+
+def test_normal_scores_follow_mean_ranks():
+    values = np.random.default_rng(0).poisson(2, (6, 40)) * 1.0
+    ranks = stats.rankdata(values, axis=1)
+    np.testing.assert_allclose(normal_scores(values), stats.norm.ppf(ranks / (ranks.max(axis=1)[:, None] + 1)))

@@ -154,7 +154,8 @@ class WeightedMoments:
             squared = squared.reshape(2 * (n_runs, n_sampled)).mean(axis=(1, 3))
             squared[np.diag_indices(n_runs)] *= n_sampled / max(n_sampled - 1, 1)
             own[short] -= np.repeat(squared.diagonal(), len(sizes[short]) // n_runs)
-            tiles.append((short, *map(spectrum.stored, (1.0 * lengths, middles @ middles.T, squared))))
+            stored = spectrum.stored
+            tiles.append((short, stored(1.0 * lengths), stored(middles @ middles.T), stored(squared)))
         means = spectrum.stored((runs @ diagonals).T / sizes)
         return cls(means, diagonals.sum(axis=0), spectrum.stored(own), tuple(tiles))
 

@@ -44,6 +44,11 @@ class Depths:
         np.put_along_axis(shapes, first + np.arange(_ORDER)[:, None], weights.T, axis=0)
         return cls(depth, depth.min() * np.exp(_STEP * (np.arange(len(shapes)) + around[0])), first, weights, shapes)
 
+    @cached_property
+    def single_shapes(self) -> FloatArray:
+        """Sites x nodes, in single precision."""
+        return self.shapes.T.astype(np.float32, order="C")
+
 
 @dataclass(frozen=True, eq=False)
 class Kinds:
@@ -132,8 +137,37 @@ class Sorting:
             return Split.of_dense(values.reshape(len(self.kinds), -1), depths.shapes)
         at_zero = values[self.kinds.starts[:, None] + np.arange(len(depths.nodes))]
         starts, sites, _ = kernel_arrays(self.block)
-        excess = _excess_over_zero(starts, sites, self.places, values, at_zero, depths.first, depths.weights)
+        excess = _excess_over_zero(starts, sites, self.places, values, self.kinds.starts, depths.first, depths.weights)
         return Split(with_values(self.block, excess), at_zero, depths.shapes)
+
+    def fill(self, columns: FloatArray, values: FloatArray, genes: IntArray, cases: IntArray) -> None:
+        """From cases x kinds, set the first of sites x columns in single precision: each to one gene in one case."""
+        depths, (starts, sites, _) = self.depths, kernel_arrays(self.block)
+        at_zero = values[cases, self.kinds.starts[genes] + np.arange(len(depths.nodes))[:, None]]
+        np.matmul(depths.single_shapes, at_zero.astype(np.float32), out=columns[:, : len(genes)])
+        _fill_nonzeros(starts, sites, self.places, values, genes, cases, depths.weights, columns)
+
+
+@kernel
+def _fill_nonzeros(
+    starts: IntArray,
+    sites: IntArray,
+    places: IntArray,
+    values: FloatArray,
+    genes: IntArray,
+    cases: IntArray,
+    weights: FloatArray,
+    columns: FloatArray,
+) -> None:
+    for column in range(len(genes)):
+        case = np.uint64(cases[column])
+        for entry in range(starts[genes[column]], starts[genes[column] + 1]):
+            site, place = sites[entry], places[entry]
+            total = values[case, np.uint64(place)] if place >= 0 else 0.0
+            if place < 0:
+                for k in range(_ORDER):
+                    total += weights[site, k] * values[case, np.uint64(k - 1 - place)]
+            columns[site, column] = total
 
 
 @kernel
@@ -191,17 +225,17 @@ def _excess_over_zero(
     sites: IntArray,
     places: IntArray,
     values: FloatArray,
-    at_zero: FloatArray,
+    zeros: IntArray,
     first: IntArray,
     weights: FloatArray,
 ) -> FloatArray:
     excess = np.empty(len(places))
-    for gene in range(len(at_zero)):
+    for gene in range(len(zeros)):
         for entry in range(starts[gene], starts[gene + 1]):
             site, place = sites[entry], places[entry]
-            total = values[place] if place >= 0 else 0.0
+            total = values[np.uint64(place)] if place >= 0 else 0.0
             for k in range(_ORDER):
                 own = values[np.uint64(k - 1 - place)] if place < 0 else 0.0
-                total += weights[site, k] * (own - at_zero[gene, np.uint64(first[site] + k)])
+                total += weights[site, k] * (own - values[np.uint64(zeros[gene] + first[site] + k)])
             excess[entry] = total
     return excess

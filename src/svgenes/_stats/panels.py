@@ -32,8 +32,7 @@ class Panels:
         """Take the blocks along the diagonal, each as spots x columns."""
         panels = [block[:, first : first + WIDTH] for block in blocks for first in range(0, block.shape[1], WIDTH)]
         ends = np.cumsum([len(panel) for panel in panels])
-        room = np.zeros((ends[-1] + 1) * WIDTH, np.float32)
-        rows = room[-room.ctypes.data % 64 // 4 :][: ends[-1] * WIDTH].reshape(-1, WIDTH)  # Whole cache lines.
+        rows = zero_panel(ends[-1])
         for panel, end in zip(panels, ends):
             rows[end - len(panel) : end, : panel.shape[1]] = panel
         return cls(rows, *np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0).T.copy())
@@ -43,9 +42,15 @@ class Panels:
         _add_product(*genes, self.rows, self.spots, self.columns, sums)
 
 
+def zero_panel(n_rows: int) -> FloatArray:
+    """Rows x ``WIDTH``, each row on whole cache lines, which are read twice as fast."""
+    room = np.zeros((n_rows + 1) * WIDTH, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][: n_rows * WIDTH].reshape(n_rows, WIDTH)
+
+
 @intrinsic
 def _sum_rows(typing_context: Any, total: Any, rows: Any, shift: Any, spots: Any, values: Any, run: Any) -> Any:
-    """``_plain_sum_rows`` in vector registers. As a numba loop, which sums in memory, it takes twice as long."""
+    """``_plain_sum_rows`` in vector registers. A numba loop would keep its sums in memory."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         total, rows, spots, values = (

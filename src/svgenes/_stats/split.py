@@ -84,10 +84,6 @@ class Split:
         parts = [(Centred.of_rows(piece), np.square(piece, out=piece) @ weights) for piece in self.pieces()]
         return Centred.joined([part[0] for part in parts]), np.vstack([part[1] for part in parts])
 
-    def times(self, columns: FloatArray) -> FloatArray:
-        """The product with spots x columns."""
-        return self.nonzero.T @ columns + self.coefficients @ (self.shapes @ columns)
-
     def pooled(self, summing: sparse.csc_array) -> FloatArray:
         """Pools x genes: the product with a sparse matrix of pools x spots."""
         return (summing @ self.shapes.T) @ self.coefficients.T + (summing @ self.nonzero).toarray()
@@ -105,6 +101,11 @@ class Rotation:
     def of(cls, spectrum: Spectrum, shapes: FloatArray) -> "Rotation":
         """Take shapes x spots."""
         return cls(spectrum, spectrum.rotate(shapes), None if spectrum.is_small else spectrum.panels)
+
+    @classmethod
+    def onto(cls, columns: FloatArray, shapes: FloatArray) -> "Rotation":
+        """The product with any spots x columns."""
+        return cls.of(Spectrum.of([(np.ones(columns.shape[1]), columns)]).compact(), shapes)
 
     def __call__(self, genes: Split) -> FloatArray:
         """Genes x eigenvectors, in the spectrum's precision."""

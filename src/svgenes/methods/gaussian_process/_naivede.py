@@ -44,7 +44,7 @@ class Stabiliser:
         """Of sites x genes; they are centred."""
         if self.pseudocount is not None:
             values = with_values(values, np.log1p(values.data / self.pseudocount))
-        return Split(values, -(values.T @ self.shapes.T), self.shapes)
+        return Split(values, -np.column_stack([values.T @ shape for shape in self.shapes]), self.shapes)
 
 
 def _dispersion_sums(read: Callable[[Block], Block] | None, block: Block) -> FloatArray:

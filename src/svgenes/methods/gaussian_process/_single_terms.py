@@ -1,6 +1,6 @@
 """A first approximation to SVCA's likelihood ratio: each spatial term alone, on what the intrinsic term leaves.
 
-It takes a twentieth of the time of the whole model, and so tells at which genes and lengths that is worth fitting.
+It takes a small part of the time of the whole model, and so tells at which genes and lengths that is worth fitting.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import numpy as np
 
 from svgenes._stats.gaussian_process import GaussianModel, Profile
 from svgenes._stats.search import RatioGrid
-from svgenes._stats.spectrum import Spectrum
 from svgenes._stats.split import Rotation, Split
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods.gaussian_process._variance_components import Components
@@ -45,8 +44,7 @@ class SingleTerms:
         overlap = np.array([np.interp(nodes, grid.nodes, row[0] - row) for row in joint])
         _, cross, gram = grams[0]
         values, vectors = np.linalg.eigh(gram - cross @ ((a / (1 + a * sizes))[..., None] * cross))
-        columns = spectrum.stored(spectrum.expand(rotated.T * spectrum.values).T - intrinsic.features)
-        neighbors = Rotation.of(Spectrum.of([(np.ones(len(sizes)), columns)]), shapes)
+        neighbors = Rotation.onto(spectrum.expand(rotated.T * spectrum.values).T - intrinsic.features, shapes)
         size = whole.interaction_size / (spectrum.n_spots - 1)
         return cls(environment, overlap, whole.interaction_grid, size, neighbors, np.maximum(values, 0), vectors)
 

@@ -5,17 +5,15 @@ from functools import partial
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
 
-from svgenes._runtime.jit import kernel
 from svgenes._space.sites import Sites
-from svgenes._stats.blocks import gene_sums, with_values
-from svgenes._stats.panels import WIDTH, Panels, sum_rows
-from svgenes._stats.spectrum import EXACT_SPOTS
-from svgenes._stats.split import Split
-from svgenes._types import Block, BoolArray, Columns, FloatArray, IntArray
-from svgenes.methods import Genes, Info, Section, UntestableSectionError, register
+from svgenes._stats.blocks import with_values
+from svgenes._stats.split import Rotation, Split
+from svgenes._types import Block, BoolArray, Columns, FloatArray
+from svgenes.methods import Genes, Info, Section, register
 from svgenes.methods.gaussian_process._naivede import Stabiliser
+from svgenes.methods.gaussian_process._normal_scores import normal_scores
+from svgenes.methods.gaussian_process._other_genes import feature_squares, leading_components
 from svgenes.methods.gaussian_process._scales import (
     Examined,
     Scales,
@@ -48,10 +46,10 @@ class _State(_Survey):
     scales: Scales
     #: The stabiliser's shapes, and then F.
     shapes: FloatArray
+    on_features: Rotation
     models: list[Components]
     #: Empty for few genes, where the whole model is fitted throughout.
     terms: list[SingleTerms]
-    describes: bool
 
 
 @register
@@ -92,7 +90,7 @@ class Svca(SiteMethod):
     def block_size(self, section: Section) -> int:
         # With many genes, few of a block's are fitted at any one length.
         return (
-            min(super().block_size(section), 128) if section.n_genes <= _FEW_GENES else 2 * super().block_size(section)
+            min(super().block_size(section), 128) if section.n_genes <= _FEW_GENES else 4 * super().block_size(section)
         )
 
     def survey(self, section: Section, genes: Genes) -> _Survey:
@@ -101,34 +99,27 @@ class Svca(SiteMethod):
         stabiliser = Stabiliser.of(section, genes, log_depth[:, None], sites.values)
         log_depth -= log_depth.mean()
 
-        # Subspace iteration on F F', of which log depth is one more column; one exact pass on a small section.
-        exact, shape = len(sites) <= EXACT_SPOTS, (len(sites), self.n_components + 20)
-        image = np.eye(len(sites)) if exact else np.random.default_rng(0).standard_normal(shape)
-        for _ in range(1 if exact else 4):
-            basis = image if exact else np.linalg.qr(image)[0]
-            image, total, summed = np.outer(log_depth, log_depth @ basis), log_depth @ log_depth, np.zeros(basis.shape)
-            probes = None if exact else Panels.of([_off(stabiliser, basis)]).rows.reshape(-1, len(sites), WIDTH)
-            for product, squares in genes.map(partial(_covariance_times, sites, stabiliser, probes)):
-                summed, total = summed + product[:, : basis.shape[1]], total + squares
-            image += summed if exact else _off(stabiliser, summed)
-        values, vectors = np.linalg.eigh(basis.T @ image)
-        n_kept = min(self.n_components, len(sites) - 1)
-        values, vectors = values[-n_kept:], vectors[:, -n_kept:]
-        # The other components are taken as equal, which makes them a part of the noise.
-        floor = max(total - values.sum(), 0) / max(len(sites) - 1 - n_kept, 1)
-        kept = values - floor > 1e-9 * total + 1e-20
-        if not kept.any():
-            raise UntestableSectionError("no gene varies, apart from depth")
-        return _Survey(sites, stabiliser, Intrinsic.of(basis @ vectors[:, kept], values[kept] - floor, floor))
+        return _Survey(sites, stabiliser, leading_components(genes, sites, stabiliser, log_depth, self.n_components))
 
     def prepare(self, section: Section, survey: _Survey) -> _State:
         shapes = np.vstack([survey.stabiliser.shapes, survey.intrinsic.features.T])
         scales = Scales.of(section, survey.sites.coords, shapes)
-        models = section.map(partial(Components.of, survey.intrinsic), [model.spectrum for model in scales.models])
-        pairs = zip(scales.models, models) if section.n_genes > _FEW_GENES else ()
-        terms = [SingleTerms.of(environment, whole, shapes) for environment, whole in pairs]
+        is_many, spectra = section.n_genes > _FEW_GENES, [model.spectrum for model in scales.models]
+        # With many genes, the second of two runs makes the test and nothing else.
+        models = section.map(
+            partial(Components.of, survey.intrinsic), [] if is_many and section.purpose == "calls" else spectra
+        )
+        pairs = zip(scales.models, models) if is_many else ()
+        terms = section.map(lambda pair: SingleTerms.of(*pair, shapes), pairs)
         return _State(
-            survey.sites, survey.stabiliser, survey.intrinsic, scales, shapes, models, terms, section.purpose != "calls"
+            survey.sites,
+            survey.stabiliser,
+            survey.intrinsic,
+            scales,
+            shapes,
+            Rotation.onto(survey.intrinsic.features, survey.stabiliser.shapes),
+            models,
+            terms,
         )
 
     def score_sites(self, state: _State, values: Block) -> Columns:
@@ -138,13 +129,15 @@ class Svca(SiteMethod):
         # of depth, and so would its pattern.
         ranked = np.diff(values.indptr) >= _LEAST_RANKED_SHARE * len(state.sites)
         dense = features.of_genes(ranked).dense
-        scores = _normal_scores(dense)
-        genes = _targets(intrinsic, features, ranked, dense, scores)
+        scores = normal_scores(dense)
+        genes = _targets(state, features, ranked, dense, scores)
         null_ratio, null_variance = intrinsic.fit(genes)
         effects, own = intrinsic.effects(genes, null_ratio)
         residuals = _combined(features, 1 + own[0], -effects[0], state.shapes)
         examined = scales.examine(residuals, fit=bool(state.terms))
-        log_p = scales.score_test(examined)
+        log_p, status = scales.score_test(examined), status_of(genes.products[:, 0], features.nonzero)
+        if not state.models:
+            return {"score": -log_p, "log_pval": log_p, "status": status}
 
         log_ratio, variances = np.zeros((10, len(features))), np.tile(null_variance[:, None], (10, 1, 3))
         refined = np.ones(log_ratio.shape, bool)
@@ -153,16 +146,15 @@ class Svca(SiteMethod):
             left = genes.products[:, 1] + own[1] * genes.products[:, 0] - np.vecdot(effects[1], genes.feature_loadings)
             on_own = genes.direction * (genes.norm * left)[:, None]
             log_ratio, variances[..., 1:] = _approximate(state, residuals, examined, null_ratio, on_own)
-            if ranked.any() and state.describes:
+            if ranked.any():
                 left = scores + own[1, ranked, None] * dense - effects[1, ranked] @ intrinsic.features.T
                 residuals = Split.of_dense(centred(left), state.shapes)
                 examined = scales.examine(residuals, test=False)
-                found = _approximate(state, residuals, examined, null_ratio[ranked], on_own[ranked])
-                log_ratio[:, ranked], variances[:, ranked, 1:] = found
+                log_ratio[:, ranked], variances[:, ranked, 1:] = _approximate(
+                    state, residuals, examined, null_ratio[ranked], on_own[ranked]
+                )
             second, highest = np.sort(log_ratio, axis=0)[-2:]
-            refined = (
-                (log_ratio >= np.maximum(second, _CLOSE * highest)) & (highest >= _LEAST_REFINED) & state.describes
-            )
+            refined = (log_ratio >= np.maximum(second, _CLOSE * highest)) & (highest >= _LEAST_REFINED)
             log_ratio[~refined & refined.any(axis=0)] = -np.inf
         plain = _combined(features, np.ones(len(features)), 0 * effects[0], state.shapes)
         for number, (model, rotate, chosen) in enumerate(zip(state.models, scales.rotations, refined)):
@@ -181,7 +173,7 @@ class Svca(SiteMethod):
             "log_pval": log_p,
             "llr": best["llr"],
             "effect": spatial,
-            "status": status_of(genes.products[:, 0], features.nonzero),
+            "status": status,
             "length_scale": np.where(spatial > 0, best["length"], np.nan),
             **{term: best[term] for term in _TERMS},
         }
@@ -200,49 +192,10 @@ def _approximate(
     return np.array([fit[0] for fit in fits]), np.array([fit[1] for fit in fits])
 
 
-def _off(stabiliser: Stabiliser, columns: FloatArray) -> FloatArray:
-    """Sites x columns, less what the stabiliser regresses out."""
-    return columns - stabiliser.shapes.T @ (stabiliser.shapes @ columns)
-
-
-def _covariance_times(
-    sites: Sites, stabiliser: Stabiliser, panels: FloatArray | None, block: Block
-) -> tuple[FloatArray, float]:
-    """The features' cross-products, or those of their sparse parts times some panels; and their sum of squares."""
-    features = stabiliser.residuals(sites.values(block))
-    if panels is None:
-        product = features.dense.T @ features.dense
-    else:
-        product = np.hstack([_there_and_back(*features.arrays, panel) for panel in panels])
-    return product, float(_squares(features).sum())
-
-
-@kernel
-def _there_and_back(starts: IntArray, sites: IntArray, values: FloatArray, panel: FloatArray) -> FloatArray:
-    image, loadings = np.zeros_like(panel), np.empty(WIDTH, np.float32)
-    for gene in range(len(starts) - 1):
-        first, end = np.int64(starts[gene]), np.int64(starts[gene + 1])
-        sum_rows(loadings, panel, 0, sites, values, (first, end))
-        for entry in range(first, end):
-            site, value = sites[entry], np.float32(values[entry])
-            for k in range(panel.shape[1]):
-                image[site, k] += value * loadings[k]
-    return image
-
-
-def _squares(features: Split) -> FloatArray:
-    """Each feature's sum of squares; its shapes are orthonormal."""
-    whole = gene_sums(features.nonzero, features.nonzero.data**2)
-    left = whole - np.vecdot(features.coefficients, features.coefficients)
-    return np.where(left > 1e-13 * whole, left, 0)
-
-
-def _targets(
-    intrinsic: Intrinsic, features: Split, ranked: BoolArray, dense: FloatArray, scores: FloatArray
-) -> Targets:
+def _targets(state: _State, features: Split, ranked: BoolArray, dense: FloatArray, scores: FloatArray) -> Targets:
     """The ranked genes, whose features are ``dense``, have normal scores to explain; the others their features."""
-    on_features = features.times(intrinsic.features)
-    loadings, products = on_features.copy(), np.repeat(_squares(features)[:, None], 3, axis=1)
+    intrinsic, on_features = state.intrinsic, state.on_features(features).astype(float)
+    loadings, products = on_features.copy(), np.repeat(feature_squares(features)[:, None], 3, axis=1)
     loadings[ranked] = scores @ intrinsic.features
     products[ranked, 1:] = np.c_[np.vecdot(dense, scores), np.vecdot(scores, scores)]
     return intrinsic.targets(on_features, loadings, products)
@@ -254,28 +207,3 @@ def _combined(features: Split, multiples: FloatArray, effects: FloatArray, shape
         features.nonzero, features.nonzero.data * np.repeat(multiples, np.diff(features.nonzero.indptr))
     )
     return Split(scaled, np.hstack([multiples[:, None] * features.coefficients, effects]), shapes)
-
-
-def _normal_scores(values: FloatArray) -> FloatArray:
-    # Rounded, so that equal counts at equal depths stay tied.
-    rounded = np.rint(values * (1e12 / np.ptp(values, axis=1, keepdims=True)))
-    doubled = _doubled_ranks(rounded, np.argsort(rounded, axis=1))
-    highest, untied = doubled.max(axis=1, keepdims=True), 2 * values.shape[1]
-    scores = special.ndtri(np.arange(untied + 1) / (untied + 2))[doubled]
-    others = highest[:, 0] != untied
-    scores[others] = special.ndtri(doubled[others] / (highest[others] + 2))
-    return scores
-
-
-@kernel
-def _doubled_ranks(values: FloatArray, order: IntArray) -> IntArray:
-    """Twice the ranks along each row, from one; tied values share their mean rank."""
-    doubled, n = np.empty_like(order), values.shape[1]
-    for row in range(len(values)):
-        first = 0
-        for end in range(1, n + 1):
-            if end == n or values[row, order[row, end]] != values[row, order[row, first]]:
-                for place in range(first, end):
-                    doubled[row, order[row, place]] = first + end + 1
-                first = end
-    return doubled

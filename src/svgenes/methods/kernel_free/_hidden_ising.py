@@ -7,14 +7,21 @@ from scipy import special
 
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
+from svgenes._stats.blocks import kernel_arrays
+from svgenes._stats.kinds import Kinds
+from svgenes._stats.panels import WIDTH, sum_rows, zero_panel
 from svgenes._types import FloatArray, Graph, IntArray
 
 _MOST_SWEEPS = 20
+#: Steps that overshoot by this factor get about as far in half the sweeps.
+_OVERSHOOT, _HURRIED_SWEEPS = 1.4, 10
 #: Sweeps stop once no sum of squared means moves by this share of the sites, nor by a whole site.
 _SETTLED = 3e-4
 _LARGEST_EXACT_SPECTRUM = 400
 #: The sites whose means fit in the cache.
 _RUN = 512
+#: The linear approximation knows a gene by this many products with the graph.
+_N_PRODUCTS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,57 +44,89 @@ class HiddenIsing:
     #: For each theta, without fields: log Z, and how far the labels lean to one side, from 0 to 1.
     log_partition: FloatArray
     order: FloatArray
+    #: The graph's eigenvalues and their shares.
+    values: FloatArray
+    shares: FloatArray
 
     @classmethod
     def of(cls, graph: Graph, thetas: FloatArray) -> "HiddenIsing":
         """Take a symmetric graph in which all sites have about the same total weight."""
-        n_sites, couplings, table = graph.shape[0], -thetas / 2, _reaction_table(*_spectrum(graph))
+        n_sites, couplings, spectrum = graph.shape[0], -thetas / 2, _spectrum(graph)
+        table = _reaction_table(*spectrum)
         means = np.tanh(np.linspace(0, 6, 6001))[:, None]
         entropy = special.entr((1 + means) / 2) + special.entr((1 - means) / 2)
         heights = n_sites * (entropy + np.interp(couplings * (1 - means**2), *table[:2]))
         heights += couplings * means**2 * graph.sum() / 2
         order = means[heights.argmax(axis=0), 0]
-        edges = graph.indptr.astype(np.uint64), graph.indices.astype(np.uint32), graph.data.astype(np.float32)
         # Ordered labels have a mirror image, which doubles Z.
-        return cls(edges, couplings, table, heights.max(axis=0) + np.log1p(order**2), order)
+        return cls(kernel_arrays(graph), couplings, table, heights.max(axis=0) + np.log1p(order**2), order, *spectrum)
 
-    def log_gains(self, log_odds: FloatArray, kind_of: IntArray, times: IntArray) -> FloatArray:
-        """Cases x thetas: the log-likelihood less its value at theta = 0.
+    def log_gains(self, log_odds: FloatArray, n_thetas: int, *, hurried: bool) -> FloatArray:
+        """Cases x the first thetas: the log-likelihood less its value at theta = 0.
 
-        ``log_odds`` is cases x kinds of site: the log-likelihood of a high label less that of a low one. ``times`` is
-        the number of sites of each kind.
+        ``log_odds`` is sites x cases: the log-likelihood of a high label less that of a low one. Every pair of a case
+        and a theta has a column of a panel, which they must fill, so that one pass over the edges serves them all.
         """
-        n_sites, n_cases, leanings = len(kind_of), len(log_odds), np.tanh(log_odds / 2)
-        # Every pair of a case and a theta has a column, so that one pass over the edges serves them all.
-        fields, alone = (
-            np.repeat(part.T.astype(np.float32, order="C"), len(self.couplings), axis=1)
-            for part in (log_odds / 2, leanings)
-        )
-        means, couplings = alone[kind_of], np.tile(self.couplings, n_cases).astype(np.float32)
-        squares = times @ alone**2
-        for _ in range(_MOST_SWEEPS):
+        (n_sites, n_cases), fields = log_odds.shape, np.ascontiguousarray(log_odds / 2, np.float32)
+        alone = np.tanh(fields)
+        couplings = np.tile(self.couplings[:n_thetas], n_cases).astype(np.float32)
+        squares = np.repeat(np.square(alone).sum(axis=0, dtype=float), n_thetas)
+        means, moving = zero_panel(n_sites), np.full(WIDTH, _OVERSHOOT if hurried else 1, np.float32)
+        means.reshape(n_sites, n_cases, n_thetas)[:] = alone[..., None]
+        alone = means.copy()
+        for _ in range(_HURRIED_SWEEPS if hurried else _MOST_SWEEPS):
             stop_if_interrupted()
             reaction = couplings * np.interp(couplings * (1 - squares / n_sites), self.table[0], self.table[2])
-            before, squares = (
-                squares,
-                _sweep(means, alone, kind_of, *self.edges, couplings, reaction.astype(np.float32)),
-            )
-            if np.abs(squares - before).max() < min(_SETTLED * n_sites, 1):
+            before, squares = squares, _sweep(means, alone, *self.edges, couplings, reaction.astype(np.float32), moving)
+            change = np.abs(squares - before).reshape(n_cases, -1).max(axis=1)
+            moving *= np.repeat(change >= min(_SETTLED * n_sites, 1), n_thetas)
+            if not moving.any():
                 break
 
         heights = n_sites * np.interp(couplings * (1 - squares / n_sites), *self.table[:2])
-        heights += _energy(means, fields, kind_of, *self.edges, couplings) + _entropy(means)
-        independent = (np.logaddexp(log_odds / 2, -log_odds / 2) - np.log(2)) @ times
-        gains = heights.reshape(n_cases, -1) - independent[:, None] - self.log_partition
-        # The sweeps can stall in a patchwork where one label throughout would fit better.
-        shifts = self.order[:, None] * leanings[:, None]
-        uniform = np.logaddexp(np.log1p(shifts) @ times, np.log1p(-shifts) @ times) - np.log(2)
-        return np.where(self.order > 0.5, np.maximum(gains, uniform), gains)
+        heights += _energy(means, fields, *self.edges, couplings) + _entropy(means)
+        independent = np.log(np.cosh(fields)).sum(axis=0, dtype=float)
+        return heights.reshape(n_cases, -1) - independent[:, None] - self.log_partition[:n_thetas]
+
+    def uniform_gains(self, kinds: Kinds, leanings: FloatArray) -> FloatArray:
+        """Genes x thetas: the gain with one label throughout, where labels are ordered, and else minus infinity.
+
+        The leanings are, by kind, the chance of a high label less that of a low one.
+        """
+        gains = np.full((len(kinds), len(self.order)), -np.inf)
+        for theta in np.flatnonzero(self.order > 0.5):
+            sides = (kinds.total(np.log1p(sign * self.order[theta] * leanings)) for sign in (1, -1))
+            gains[:, theta] = np.logaddexp(*sides) - np.log(2)
+        return gains
+
+    def graph_moments(self, leanings: FloatArray, spare: FloatArray) -> FloatArray:
+        """Columns x powers k: ``t' W^k t`` for each column t of a panel. It and a spare one are overwritten."""
+        moments = []
+        for _ in range(_N_PRODUCTS):
+            squares, cross, last = _multiply(*self.edges, leanings, spare)
+            moments += [squares, cross]
+            leanings, spare = spare, leanings
+        return np.transpose([*moments, last])
+
+    def linear_gains(self, moments: FloatArray) -> FloatArray:
+        """Cases x thetas, from the ``graph_moments`` of leanings that sum to zero; not for ordered labels.
+
+        Leanings of mean square q have the covariance ``q (1 - q + q C)``, where C is the labels' correlation, a
+        function of W. This is the gain if they are also normal.
+        """
+        n_sites, couplings = len(self.edges[0]) - 1, self.couplings[:, None]
+        correlation = 1 / (1 + couplings * (np.interp(couplings, self.table[0], self.table[2]) - self.values))
+        # The leanings' sum of squares by eigenvalue, as the graph's own shares times a polynomial.
+        powers = np.vander(self.values, moments.shape[1], increasing=True)
+        squares = moments @ np.linalg.pinv(powers * np.sqrt(self.shares)[:, None]) * np.sqrt(self.shares)
+        q = np.clip(moments[:, :1] / n_sites, 1e-30, 1)
+        excess = q[..., None] * (correlation - 1)
+        return (np.vecdot(excess / (1 + excess), (squares / q)[:, None]) - n_sites * np.log1p(excess) @ self.shares) / 2
 
 
 def _spectrum(graph: Graph) -> tuple[FloatArray, FloatArray]:
     """Eigenvalues and their shares; for a large graph, the nodes and weights of Lanczos quadrature."""
-    n_sites, n_steps, n_probes = graph.shape[0], 30, 16
+    n_sites, n_steps, n_probes = graph.shape[0], 30, int(np.clip(2**20 // graph.shape[0], 1, 16))
     if n_sites <= _LARGEST_EXACT_SPECTRUM:
         return np.linalg.eigvalsh(graph.toarray()), np.full(n_sites, 1 / n_sites)
     # Fixed probes, run as one long vector.
@@ -119,31 +158,35 @@ def _reaction_table(values: FloatArray, shares: FloatArray) -> FloatArray:
 def _sweep(
     means: FloatArray,
     alone: FloatArray,
-    kind_of: IntArray,
     starts: IntArray,
     neighbors: IntArray,
     weights: FloatArray,
     couplings: FloatArray,
     reaction: FloatArray,
+    moving: FloatArray,
 ) -> FloatArray:
     """Move each site's means towards tanh(h + J Wm - reaction m), in place; return their sums of squares."""
     n_columns, single = means.shape[1], np.float32
-    squares, pull = np.zeros(n_columns), np.empty(n_columns, single)
+    squares, recent, pull = np.zeros(n_columns), np.zeros(n_columns, single), np.empty(n_columns, single)
     for site in range(len(means)):
-        _pull(means, site, starts, neighbors, weights, pull)
-        own, here = alone[kind_of[site]], means[site]
+        sum_rows(pull, means, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
         for k in range(n_columns):
-            x = couplings[k] * pull[k] - reaction[k] * here[k]
+            own, here = alone[site, k], means[site, k]
+            x = couplings[k] * pull[k] - reaction[k] * here
             # Pade's tanh(x) is above / below; the maximum is flat, so its error does not reach log Z.
             square = x * x
             above = x * (single(945) + square * (single(105) + square))
             below = single(945) + square * (single(420) + single(15) * square)
             above = max(min(above, single(0.99999) * below), single(-0.99999) * below)
             # Now the ratio is tanh(h + x). The step towards it is Newton's, with one division in all.
-            above, below = above + own[k] * below, below + own[k] * above
+            above, below = above + own * below, below + own * above
             damping = below * below + reaction[k] * (below - above) * (below + above)
-            here[k] += (above - here[k] * below) * below / damping
-            squares[k] += here[k] * here[k]
+            here += moving[k] * (above - here * below) * below / damping
+            means[site, k] = here = max(min(here, single(1)), single(-1))
+            recent[k] += here * here
+        if site % 64 == 63 or site == len(means) - 1:  # Single precision is good for a few terms only.
+            for k in range(n_columns):
+                squares[k], recent[k] = squares[k] + recent[k], 0
     return squares
 
 
@@ -151,33 +194,42 @@ def _sweep(
 def _energy(
     means: FloatArray,
     fields: FloatArray,
-    kind_of: IntArray,
     starts: IntArray,
     neighbors: IntArray,
     weights: FloatArray,
     couplings: FloatArray,
 ) -> FloatArray:
-    """Per column, h'm + J m'Wm / 2."""
-    energy, pull = np.zeros(means.shape[1]), np.empty(means.shape[1], np.float32)
+    """Per column, h'm + J m'Wm / 2. Each of the fields serves a run of columns."""
+    energy, pull, run = np.zeros(means.shape[1]), np.empty(means.shape[1], np.float32), WIDTH // fields.shape[1]
     for site in range(len(means)):
-        _pull(means, site, starts, neighbors, weights, pull)
-        own, here = fields[kind_of[site]], means[site]
+        sum_rows(pull, means, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
         for k in range(len(pull)):
-            energy[k] += here[k] * (own[k] + np.float32(0.5) * couplings[k] * pull[k])
+            energy[k] += np.float32(0.5) * couplings[k] * pull[k] * means[site, k]
+        for case in range(fields.shape[1]):
+            for k in range(np.uint64(case * run), np.uint64(case * run + run)):
+                energy[k] += fields[site, case] * means[site, k]
     return energy
 
 
-@kernel(inline=True)
-def _pull(
-    means: FloatArray, site: int, starts: IntArray, neighbors: IntArray, weights: FloatArray, pull: FloatArray
-) -> None:
-    """Fill ``pull`` with one site's row of Wm."""
-    for k in range(len(pull)):
-        pull[k] = 0
-    for edge in range(starts[site], starts[site + 1]):
-        weight, neighbor = weights[edge], neighbors[edge]
-        for k in range(len(pull)):
-            pull[k] += weight * means[neighbor, k]
+@kernel
+def _multiply(
+    starts: IntArray, neighbors: IntArray, weights: FloatArray, before: FloatArray, after: FloatArray
+) -> FloatArray:
+    """Set ``after`` to W times ``before``; return each column's sums of before², before x after and after²."""
+    n_columns = before.shape[1]
+    sums, recent, pull = np.zeros((3, n_columns)), np.zeros((3, n_columns), np.float32), np.empty(n_columns, np.float32)
+    for site in range(len(before)):
+        sum_rows(pull, before, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
+        for k in range(n_columns):
+            own, after[site, k] = before[site, k], pull[k]
+            recent[0, k] += own * own
+            recent[1, k] += own * pull[k]
+            recent[2, k] += pull[k] * pull[k]
+        if site % 64 == 63 or site == len(before) - 1:
+            for row in range(3):
+                for k in range(n_columns):
+                    sums[row, k], recent[row, k] = sums[row, k] + recent[row, k], 0
+    return sums
 
 
 def _entropy(means: FloatArray) -> FloatArray:

@@ -11,8 +11,30 @@ _LARGEST_LOG_ODDS = 16.0
 
 
 @kernel
-def fit_states(counts: FloatArray, depths: FloatArray, times: IntArray, log_ratio: float) -> tuple[float, FloatArray]:
-    """The log-likelihood at the best size, by golden section, and each kind of spot's log odds of the high state."""
+def fit_genes(
+    widths: IntArray, counts: FloatArray, depths: FloatArray, times: FloatArray, log_ratios: FloatArray, rough: bool
+) -> tuple[FloatArray, FloatArray]:
+    """:func:`fit_states` for the kinds of several genes, one after another: genes x ratios, and ratios x kinds."""
+    heights, log_odds, first = np.empty((len(widths), len(log_ratios))), np.empty((len(log_ratios), len(counts))), 0
+    for gene in range(len(widths)):
+        own = slice(first, first + widths[gene])
+        for ratio in range(len(log_ratios)):
+            heights[gene, ratio], found = fit_states(counts[own], depths[own], times[own], log_ratios[ratio], rough)
+            for kind in range(widths[gene]):
+                log_odds[ratio, first + kind] = found[kind]
+        first += widths[gene]
+    return heights, log_odds
+
+
+@kernel
+def fit_states(
+    counts: FloatArray, depths: FloatArray, times: FloatArray, log_ratio: float, rough: bool
+) -> tuple[float, FloatArray]:
+    """The log-likelihood at the best size, by golden section, and each kind of spot's log odds of the high state.
+
+    A ``rough`` search takes half the time, and finds the size to within a factor of about 1.4.
+    """
+    tolerance = 1e-2 if rough else 1e-5
     odds, best_odds = np.empty(len(counts)), np.empty(len(counts))
     total = exposure = 0.0
     for kind in range(len(counts)):
@@ -20,13 +42,15 @@ def fit_states(counts: FloatArray, depths: FloatArray, times: IntArray, log_rati
     level, golden = np.log(total / exposure), (math.sqrt(5) - 1) / 2
     start, end = math.log(0.01), math.log(300)
     best = start + golden * (end - start)
-    highest, level = _balance_states(counts, depths, times, log_ratio, math.exp(best), level, best_odds)
-    for _ in range(11):
+    highest, level = _balance_states(counts, depths, times, log_ratio, math.exp(best), level, tolerance, best_odds)
+    for _ in range(6 if rough else 11):
         other = start + end - best
-        height, level = _balance_states(counts, depths, times, log_ratio, math.exp(other), level, odds)
+        height, level = _balance_states(counts, depths, times, log_ratio, math.exp(other), level, tolerance, odds)
         if height > highest:
             best, other, highest, odds, best_odds = other, best, height, best_odds, odds
         start, end = (other, end) if other < best else (start, other)
+    if rough:
+        highest, level = _balance_states(counts, depths, times, log_ratio, math.exp(best), level, 1e-5, best_odds)
     for kind in range(len(counts)):
         odds[kind] = math.log(best_odds[kind])
     return highest, odds
@@ -36,10 +60,11 @@ def fit_states(counts: FloatArray, depths: FloatArray, times: IntArray, log_rati
 def _balance_states(
     counts: FloatArray,
     depths: FloatArray,
-    times: IntArray,
+    times: FloatArray,
     log_ratio: float,
     size: float,
     level: float,
+    tolerance: float,
     odds: FloatArray,
 ) -> tuple[float, float]:
     """Move the log mean until half the spots are expected to be high; return the log-likelihood and that mean.
@@ -73,7 +98,7 @@ def _balance_states(
         if excess * step < 0:
             longest /= 2
         step = min(max(excess / max(abs(slope), 1e-300), -longest), longest)
-        if abs(step) < 1e-5:
+        if abs(step) < tolerance:
             break
     log_likelihood = rising = previous = 0.0
     for kind in range(len(counts)):

@@ -158,7 +158,7 @@ class _Spectra(KernelBank):
         return np.vstack(forms)
 
     def centred_forms(self, block: Block, mean: FloatArray) -> FloatArray:
-        """A gene with few pairs of non-zeros is summed pair by pair, which is up to 100 times as fast."""
+        """A gene with few non-zeros is summed pair by pair, which makes a Slide-seq puck ten times as fast."""
         forms = np.empty((len(mean), len(self.profiles)))
         is_sparse = np.diff(block.indptr) < np.sqrt(_PAIRS_PER_NODE * np.prod(self.padded))
         if not is_sparse.all():
