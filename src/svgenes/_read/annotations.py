@@ -80,7 +80,18 @@ def column(table: AnnData, name: str, argument: str, axis: Literal["obs", "var"]
         raise TypeError(f"{argument} must name a column of {axis}, not be a {type(name).__name__}.")
     if name not in frame.columns:
         raise KeyError(f"{argument}={name!r} is not a column of {axis}. {suggest(name, frame.columns)}")
-    return frame[name] if isinstance(frame, pd.DataFrame) else frame[[name]].to_memory()[name]
+    if isinstance(frame, pd.DataFrame):
+        return frame[name]
+    if hasattr(values := frame[name].data, "dask") and values.dtype.kind in "biuf":
+        return pd.Series(_computed(values), frame.index.rename(None), name=name)
+    return frame[[name]].to_memory()[name]
+
+
+def _computed(array: Any) -> Any:
+    """A lazy array, read in one piece. At 10 million spots, Dask's task for each chunk took 40% of a call."""
+    from svgenes._matrix.lazy_files import read_whole  # It imports Dask.
+
+    return read_whole(array)
 
 
 def read_mask(table: AnnData, mask: Mask, axis: Literal["obs", "var"], argument: str | None = None) -> BoolArray:
@@ -143,6 +154,8 @@ def read_obsm(table: AnnData, name: str, argument: str) -> tuple[FloatArray, tup
     values = entries[name]
     if hasattr(values, "to_memory"):
         values = values.to_memory()
+    elif hasattr(values, "dask"):
+        values = _computed(values)
     names = None
     try:
         if isinstance(values, pd.DataFrame):
