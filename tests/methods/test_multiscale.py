@@ -155,6 +155,16 @@ def test_fine_patterns_are_not_taken_for_spillover(n_spatial, coords, rng):
     assert neighbor_likeness(adata) == 0
 
 
+def test_faint_fine_patterns_in_shallow_counts_keep_their_calls(rng):
+    coords, found = rng.uniform(size=(3000, 2)), []
+    for _ in range(4):
+        level = np.zeros((len(coords), 120))
+        level[:, :40] = field(coords, 0.02, rng)[:, None] * np.linspace(0.05, 0.55, 40)
+        adata = section(rng.poisson(0.5 * np.exp(level) * rng.gamma(5, 0.2, level.shape)), coords)
+        found.append(neighbor_likeness(adata))
+    assert np.mean(found) < 0.1
+
+
 def test_domain_pvalues_are_near_the_binomial_for_sparse_genes(rng):
     n_cells, n_counts = 2000, 12
     domain = np.where(np.arange(n_cells) < 40, "small", "rest")

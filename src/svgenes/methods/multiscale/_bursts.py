@@ -21,7 +21,7 @@ _SPREAD = 0.3
 #: The multiple when a fifth of the molecules stray. Twice as much takes a third, and more is the tissue's own pattern.
 _USUAL = 0.5
 _OUTLYING_Z, _CLEARLY_FLAT_Z = 2.5, 1.5
-_LEAST_FLAT_SHARE = 0.27
+_LEAST_FLAT_SHARE, _QUIET_SHARE = 0.27, 0.65
 
 
 def telling_genes(section: Section, genes: Genes) -> list[Block]:
@@ -67,14 +67,18 @@ class SharedBursts:
         is_flat = left_over < _OUTLYING_Z
         if not weights[is_flat].any():
             return None
-        own, weights = own[is_flat], weights[is_flat]
-        multiple, bound = 0.0, 1.5 / np.sqrt(np.maximum(weights, 1e-12))
-        for _ in range(12):  # Huber's mean.
-            multiple += weights @ np.clip(own - multiple, -bound, bound) / weights.sum()
-        clear, plausible = multiple * np.sqrt(weights.sum()) - 2, 3 - multiple / _USUAL
+        multiple = _robust_mean(own[is_flat], weights[is_flat])
+        # A fine pattern looks the same in one gene, but raises its excess. Spill-over shows in the other genes too.
+        is_quiet = is_flat & (excess <= np.quantile(excess[weights > 0], _QUIET_SHARE))
+        precision = np.sqrt(weights[is_quiet].sum() + 1e-12)
+        quiet_z = weights[is_quiet] @ own[is_quiet] / precision
+        # Each of these rules spill-over out at 0, and leaves no doubt from 1.
+        clear = min(multiple * np.sqrt(weights[is_flat].sum()) - 2, quiet_z - 0.8)
+        common = 3 - (multiple * precision - quiet_z)
+        plausible = 3 - multiple / _USUAL
         # Where nearly all genes have patterns, faint ones would pass for spill-over, and few calls can be false.
-        flat_share = ((left_over < _CLEARLY_FLAT_Z).sum() + 4) / (len(z) + 8)
-        multiple *= float(np.clip(min(clear, plausible, 20 * (flat_share - _LEAST_FLAT_SHARE)), 0, 1))
+        visible = 20 * (((left_over < _CLEARLY_FLAT_Z).sum() + 4) / (len(z) + 8) - _LEAST_FLAT_SHARE)
+        multiple *= float(np.clip(min(clear, common, plausible, visible), 0, 1))
         return cls(multiple, reach) if multiple > 0 else None
 
     def taken_from(self, found: Statistics, excess: FloatArray) -> Statistics:
@@ -85,6 +89,14 @@ class SharedBursts:
         return replace(
             found, z=(found.z - shift) / spread, error=found.error * spread, share_error=found.share_error * spread
         )
+
+
+def _robust_mean(values: FloatArray, weights: FloatArray) -> float:
+    """Huber's, where the weights are the values' precisions."""
+    mean, bound = 0.0, 1.5 / np.sqrt(np.maximum(weights, 1e-12))
+    for _ in range(12):
+        mean += weights @ np.clip(values - mean, -bound, bound) / weights.sum()
+    return float(mean)
 
 
 def _innovations(by_level: FloatArray) -> FloatArray:

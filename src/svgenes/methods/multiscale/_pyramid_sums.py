@@ -125,7 +125,8 @@ def _energies(
 ) -> None:
     """Fine levels visit only the nodes that a gene touches; once that is many of them, whole levels are swept.
 
-    ``energies`` starts as that of the fitted part alone.
+    ``energies`` starts as that of the fitted part alone. ``before`` is ``rows`` from one place earlier: given one
+    array, the compiler would carry a value from step to step, and could not use vectors.
     """
     n_levels, one, two = energies.shape[1], np.uint64(1), np.uint64(2)
     is_large = len(cell) > _CACHED_SPOTS
