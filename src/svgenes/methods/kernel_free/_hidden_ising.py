@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from svgenes._runtime.intrinsics import prefetch
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import kernel_arrays
@@ -20,6 +21,8 @@ _SETTLED = 3e-4
 _LARGEST_EXACT_SPECTRUM = 400
 #: The sites whose means fit in the cache.
 _RUN = 512
+#: Fetching the rows of this many sites ahead makes a sweep of a million sites nearly twice as fast.
+_AHEAD = 1024
 #: The linear approximation knows a gene by this many products with the graph.
 _N_PRODUCTS = 3
 
@@ -67,25 +70,29 @@ class HiddenIsing:
         ``log_odds`` is sites x cases: the log-likelihood of a high label less that of a low one. Every pair of a case
         and a theta has a column of a panel, which they must fill, so that one pass over the edges serves them all.
         """
-        (n_sites, n_cases), fields = log_odds.shape, np.ascontiguousarray(log_odds / 2, np.float32)
+        (n_sites, n_cases), fields = log_odds.shape, log_odds.astype(float) / 2
         alone = np.tanh(fields)
         couplings = np.tile(self.couplings[:n_thetas], n_cases).astype(np.float32)
-        squares = np.repeat(np.square(alone).sum(axis=0, dtype=float), n_thetas)
+        squares = np.repeat(np.einsum("ij,ij->j", alone, alone), n_thetas)
         means, moving = zero_panel(n_sites), np.full(WIDTH, _OVERSHOOT if hurried else 1, np.float32)
         means.reshape(n_sites, n_cases, n_thetas)[:] = alone[..., None]
-        alone = means.copy()
+        # A product with these spreads a site's cases over their columns, which spares reading a second panel.
+        spread = np.arange(n_cases, dtype=np.uint32), np.repeat(np.eye(n_cases, dtype=np.float32), n_thetas, axis=1)
         for _ in range(_HURRIED_SWEEPS if hurried else _MOST_SWEEPS):
             stop_if_interrupted()
             reaction = couplings * np.interp(couplings * (1 - squares / n_sites), self.table[0], self.table[2])
-            before, squares = squares, _sweep(means, alone, *self.edges, couplings, reaction.astype(np.float32), moving)
+            before, squares = (
+                squares,
+                _sweep(means, alone, *spread, *self.edges, couplings, reaction.astype(np.float32), moving),
+            )
             change = np.abs(squares - before).reshape(n_cases, -1).max(axis=1)
             moving *= np.repeat(change >= min(_SETTLED * n_sites, 1), n_thetas)
             if not moving.any():
                 break
 
         heights = n_sites * np.interp(couplings * (1 - squares / n_sites), *self.table[:2])
-        heights += _energy(means, fields, *self.edges, couplings) + _entropy(means)
-        independent = np.log(np.cosh(fields)).sum(axis=0, dtype=float)
+        heights += _energy(means, fields, *spread, *self.edges, couplings) + _entropy(means)
+        independent = np.ones(n_sites) @ np.log(np.cosh(fields))
         return heights.reshape(n_cases, -1) - independent[:, None] - self.log_partition[:n_thetas]
 
     def uniform_gains(self, kinds: Kinds, leanings: FloatArray) -> FloatArray:
@@ -158,6 +165,8 @@ def _reaction_table(values: FloatArray, shares: FloatArray) -> FloatArray:
 def _sweep(
     means: FloatArray,
     alone: FloatArray,
+    cases: IntArray,
+    case_columns: FloatArray,
     starts: IntArray,
     neighbors: IntArray,
     weights: FloatArray,
@@ -168,10 +177,14 @@ def _sweep(
     """Move each site's means towards tanh(h + J Wm - reaction m), in place; return their sums of squares."""
     n_columns, single = means.shape[1], np.float32
     squares, recent, pull = np.zeros(n_columns), np.zeros(n_columns, single), np.empty(n_columns, single)
+    leanings = np.empty(n_columns, single)
     for site in range(len(means)):
+        for line in range(0, WIDTH, 16):
+            prefetch(means, (site + _AHEAD) * WIDTH + line)
+        sum_rows(leanings, case_columns, 0, cases, alone[site], (0, len(cases)))
         sum_rows(pull, means, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
         for k in range(n_columns):
-            own, here = alone[site, k], means[site, k]
+            own, here = leanings[k], means[site, k]
             x = couplings[k] * pull[k] - reaction[k] * here
             # Pade's tanh(x) is above / below; the maximum is flat, so its error does not reach log Z.
             square = x * x
@@ -194,20 +207,20 @@ def _sweep(
 def _energy(
     means: FloatArray,
     fields: FloatArray,
+    cases: IntArray,
+    case_columns: FloatArray,
     starts: IntArray,
     neighbors: IntArray,
     weights: FloatArray,
     couplings: FloatArray,
 ) -> FloatArray:
-    """Per column, h'm + J m'Wm / 2. Each of the fields serves a run of columns."""
-    energy, pull, run = np.zeros(means.shape[1]), np.empty(means.shape[1], np.float32), WIDTH // fields.shape[1]
+    """Per column, h'm + J m'Wm / 2."""
+    energy, pull, own = np.zeros(means.shape[1]), np.empty(WIDTH, np.float32), np.empty(WIDTH, np.float32)
     for site in range(len(means)):
+        sum_rows(own, case_columns, 0, cases, fields[site], (0, len(cases)))
         sum_rows(pull, means, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
-        for k in range(len(pull)):
-            energy[k] += np.float32(0.5) * couplings[k] * pull[k] * means[site, k]
-        for case in range(fields.shape[1]):
-            for k in range(np.uint64(case * run), np.uint64(case * run + run)):
-                energy[k] += fields[site, case] * means[site, k]
+        for k in range(len(energy)):
+            energy[k] += means[site, k] * (own[k] + np.float32(0.5) * couplings[k] * pull[k])
     return energy
 
 
@@ -219,6 +232,8 @@ def _multiply(
     n_columns = before.shape[1]
     sums, recent, pull = np.zeros((3, n_columns)), np.zeros((3, n_columns), np.float32), np.empty(n_columns, np.float32)
     for site in range(len(before)):
+        for line in range(0, WIDTH, 16):
+            prefetch(before, (site + _AHEAD) * WIDTH + line)
         sum_rows(pull, before, 0, neighbors, weights, (np.int64(starts[site]), np.int64(starts[site + 1])))
         for k in range(n_columns):
             own, after[site, k] = before[site, k], pull[k]
@@ -237,5 +252,5 @@ def _entropy(means: FloatArray) -> FloatArray:
     total = np.full(means.shape[1], len(means) * np.log(2))
     for start in range(0, len(means), _RUN):
         high, low = (np.maximum(1 + sign * means[start : start + _RUN], np.float32(1e-30)) for sign in (1, -1))
-        total -= (high * np.log(high) + low * np.log(low)).sum(axis=0, dtype=float) / 2
+        total -= np.ones(len(high)) @ (high * np.log(high) + low * np.log(low)).astype(float) / 2
     return total

@@ -6,6 +6,8 @@ from svgenes._runtime.jit import kernel
 from svgenes._types import FloatArray, Graph
 
 _N_STEPS = 12
+#: The spots whose values for a few genes fit in the cache.
+_RUN = 4096
 
 
 def fit_hidden_states(
@@ -24,6 +26,7 @@ def fit_hidden_states(
     # The rarer state starts on the side of the longer tail. A spin is twice the chance of the high state, less one.
     skewness = np.clip((smoothed**2 * smoothed).mean(axis=1, keepdims=True), -1, 1)
     spins, field = np.tanh(1.5 * (smoothed - skewness)), np.zeros_like(theta)
+    prior = np.empty_like(spins)
     overall, excess = counts.sum(axis=1, dtype=float) / depth.sum(), np.vecdot(counts, counts - 1.0, dtype=float)
 
     def fitted(spins: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -37,13 +40,18 @@ def fit_hidden_states(
     for _ in range(_N_STEPS):
         rates, size = fitted(spins)
         (lower, upper), size = rates[..., None].astype(single), size[:, None].astype(single)
-        evidence = counts * np.log(upper / lower)
-        evidence -= (counts + size) * np.log((size + upper * depth) / (size + lower * depth))
-        pull = _times(graph, spins) * (theta / -2)
-        prior = np.tanh(field + pull)
+        pull = _times(graph, spins)
+        pull *= theta / -2
+        pull += field
+        np.tanh(pull, out=prior)
         slope = (len(depth) - np.vecdot(prior, prior)).clip(4e-9)
-        field += np.clip((spins - prior).sum(axis=1) / slope, -0.5, 0.5)[:, None]
-        spins = np.tanh(evidence / 2 + field + pull)
+        step = np.clip((spins.sum(axis=1) - prior.sum(axis=1)) / slope, -0.5, 0.5)[:, None]
+        field += step
+        for first in range(0, len(depth), _RUN):
+            run = np.s_[..., first : first + _RUN]
+            evidence = counts[run] * np.log(upper / lower)
+            evidence -= (counts[run] + size) * np.log((size + upper * depth[run]) / (size + lower * depth[run]))
+            np.tanh(evidence / 2 + step + pull[run], out=spins[run])
     lower, upper = fitted(spins)[0]
     return (1 + np.where(upper >= lower, 1.0, -1.0)[:, None] * spins) / 2, np.abs(np.log2(upper / lower))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -264,7 +265,8 @@ def _balanced_graph(section: Section, n_neighbors: int) -> Graph:
     spacing = np.maximum(distances.mean(axis=1, keepdims=True) / 1.5, 1e-300)
     directed = neighbor_graph(neighbors, np.exp(-distances / spacing))
     graph, scales = (directed + directed.T).tocsr(), np.ones(section.n_spots)
+    parts = [graph[first : first + 2**17] for first in range(0, section.n_spots, 2**17)]
     for _ in range(30):
-        scales = np.sqrt(scales * _TOTAL_WEIGHT / (graph @ scales))
+        scales = np.sqrt(scales * _TOTAL_WEIGHT / np.concatenate(section.map(methodcaller("dot", scales), parts)))
     graph.data *= np.repeat(scales, np.diff(graph.indptr)) * scales[graph.indices]
     return graph
