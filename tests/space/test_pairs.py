@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from scipy.spatial.distance import cdist
 
 from svgenes._space.gaps import close_gaps
@@ -67,3 +67,13 @@ def test_moments_equal_those_of_shuffles(length):
     assert null.centre * genes.squares[0] == pytest.approx(forms.mean(), rel=0.02)
     assert variance == pytest.approx(forms.var(), rel=0.06)
     assert third / variance**1.5 == pytest.approx(stats.skew(forms), rel=0.2)
+
+
+def test_genes_on_the_grid_are_right_to_single_precision(monkeypatch):
+    monkeypatch.setattr(all_pairs, "MOST_EXACT_SPOTS", 0)
+    monkeypatch.setattr(all_pairs, "_PAIRS_PER_NODE", 0)
+    rng = np.random.default_rng(0)
+    bank, genes = all_pairs.kernel_bank(rng.uniform(size=(150, 2)), [partial(bell, 0.2)]), rng.poisson(3.0, (150, 3))
+    centred, kernel = genes - genes.mean(axis=0), bell(0.2, cdist(bank.points, bank.points))
+    found = bank.centred_forms(sparse.csc_array(genes, dtype=float), genes.mean(axis=0))
+    np.testing.assert_allclose(found[:, 0], np.diag(centred.T @ kernel @ centred), rtol=1e-5)

@@ -127,7 +127,7 @@ class _Spectra(KernelBank):
         # A real transform holds one of each mirrored pair of frequencies.
         frequency = np.arange(occupancy.shape[-1])
         weights = np.where(2 * frequency % self.padded[-1] == 0, 1, 2) / np.prod(self.padded)
-        self.spectra, self.squares = np.empty((len(profiles), occupancy.size), np.float32), []
+        self.spectra, self.squares = np.empty((len(profiles), occupancy.size)), []
         self.rows = np.empty((n_spots, len(profiles)))
         for number, by_distance in enumerate(self.by_distance):
             stop_if_interrupted()
@@ -136,6 +136,7 @@ class _Spectra(KernelBank):
             self.spectra[number] = (spectrum * weights).ravel()
             self.rows[:, number] = fft.irfftn(spectrum * occupancy, self.padded)[tuple(nodes.T)]
             self.squares.append(float(np.vdot(n_pairs, values**2)))
+        self.single_spectra = self.spectra.astype(np.float32)
 
         # In a table of all lags, with zero in the middle, the lag between two spots is the difference of their places.
         self.lag_distances = distance_of[np.ix_(*(np.arange(1 - size, size) for size in self.shape))].astype(np.uint32)
@@ -147,14 +148,15 @@ class _Spectra(KernelBank):
         rows = fft.rfft(grid, self.padded[-1])
         return fft.fftn(rows, self.padded[:-1], axes=range(len(self.shape) - 1), overwrite_x=True)
 
-    def forms(self, vectors: FloatArray, kernels: slice = slice(None)) -> FloatArray:
-        forms, powers = [], np.empty((_AT_ONCE, self.spectra.shape[1]), np.float32)
+    def forms(self, vectors: FloatArray, kernels: slice = slice(None), precision: type = float) -> FloatArray:
+        spectra = (self.spectra if precision is float else self.single_spectra)[kernels]
+        forms, powers = [], np.empty((_AT_ONCE, self.spectra.shape[1]), spectra.dtype)
         for first in range(0, len(vectors), _AT_ONCE):
             some = vectors[first : first + _AT_ONCE]
             sizes = np.abs(some).max(axis=1, keepdims=True).clip(1e-100)  # Keeps the powers within single precision.
             for vector, power in zip(some / sizes, powers):
-                _fill_power(self._transform(vector, np.float32).reshape(-1).view(np.float32), power)
-            forms.append(sizes**2 * (powers[: len(some)] @ self.spectra[kernels].T))
+                _fill_power(self._transform(vector, precision).reshape(-1).view(precision), power)
+            forms.append(sizes**2 * (powers[: len(some)] @ spectra.T))
         return np.vstack(forms)
 
     def centred_forms(self, block: Block, mean: FloatArray) -> FloatArray:
@@ -162,7 +164,8 @@ class _Spectra(KernelBank):
         forms = np.empty((len(mean), len(self.profiles)))
         is_sparse = np.diff(block.indptr) < np.sqrt(_PAIRS_PER_NODE * np.prod(self.padded))
         if not is_sparse.all():
-            forms[~is_sparse] = super().centred_forms(block[:, ~is_sparse], mean[~is_sparse])
+            centred = dense_genes(block[:, ~is_sparse]) - mean[~is_sparse, None]
+            forms[~is_sparse] = self.forms(centred, precision=np.float32)
         block, mean = block[:, is_sparse], mean[is_sparse, None]
         starts, spots, values = kernel_arrays(block)
         places = self.places[spots]
