@@ -75,7 +75,8 @@ class DispersionClass:
         basis = weighted_basis(variance, depth.covariates)
         counting_noise, weights = float(weights @ variance), weights.astype(np.float32)
         columns, metric, null, uneven = _geometry(section, grids, variance, basis)
-        del variance  # The model's table is the largest array of all.
+        del variance  # The model's table is the largest array of all, and needs only one number of a constant basis.
+        basis = basis if basis.shape[1] > 1 else basis[:1].copy()
         return cls(ResidualModel.of(weights, basis, columns, grids.pyramid.order), metric, null, uneven, counting_noise)
 
     def statistics(self, pyramid: FlatPyramid, residuals: Residuals) -> Statistics:

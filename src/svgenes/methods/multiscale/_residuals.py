@@ -100,11 +100,9 @@ class ResidualModel:
         """
         size = min(_SAMPLE_SIZE, len(order))
         sample = order[(2 * np.arange(size) + 1) * len(order) // (2 * size)]
-        squares = np.square(columns[0], dtype=float)
-        powers = _sums_of_powers(columns[0], squares)
         table, sums = np.empty((len(order) + _LANES, len(columns)), np.float32), np.zeros(len(columns))
         table[len(order) :] = 0
-        _fill_table(columns, order.astype(np.uint32), squares, table, sums)
+        powers = np.array(_fill_table(columns, order.astype(np.int64, copy=False).view(np.uint64), table, sums))
         constant, weights = float(basis[0, 0]), weights.astype(np.float32, copy=False)
         if basis.shape[1] == 1:
             shared = np.r_[powers[0], sums[1:]][:, None, None] * constant**2
@@ -152,11 +150,6 @@ class ResidualModel:
         return listed + sampled * len(columns) / len(self.sample)
 
 
-def _sums_of_powers(values: FloatArray, squares: FloatArray) -> FloatArray:
-    cubes = squares * values
-    return np.array([squares.sum(), cubes.sum(), squares @ squares, cubes @ cubes])
-
-
 def _with_zeros_of_dense_genes(block: Block) -> Block:
     n_spots, lengths = block.shape[0], np.diff(block.indptr)
     is_dense = (lengths > _DENSE_SHARE * n_spots) & (lengths < n_spots)
@@ -180,20 +173,24 @@ def _count_moments(indptr: IntArray, indices: IntArray, data: FloatArray, size: 
 
 
 @kernel
-def _fill_table(columns: FloatArray, order: IntArray, squares: FloatArray, table: FloatArray, sums: FloatArray) -> None:
-    """Also sum each column times ``squares``."""
+def _fill_table(columns: FloatArray, order: IntArray, table: FloatArray, sums: FloatArray) -> tuple[float, ...]:
+    """Also sum each column times v**2, and return the sums of v to each of ``POWERS``."""
+    v2 = v3 = v4 = v6 = 0.0
     for start in range(0, len(order), _ROWS_IN_CACHE):
         stop = start + _ROWS_IN_CACHE if start + _ROWS_IN_CACHE < len(order) else len(order)
         for place in range(np.uint64(start), np.uint64(stop)):
             if place + _AHEAD < len(order):
-                prefetch(table, order[place + np.uint64(_AHEAD)] * len(columns))
+                prefetch(table, np.int64(order[place + np.uint64(_AHEAD)]) * len(columns))
             for column in range(len(columns)):
                 table[order[place], column] = columns[column, place]
+            v = np.float64(columns[0, place])
+            v2, v3, v4, v6 = v2 + v * v, v3 + v * v * v, v4 + v * v * v * v, v6 + v * v * v * v * v * v
         for column in range(len(columns)):
             total = 0.0
             for place in range(np.uint64(start), np.uint64(stop)):
-                total += columns[column, place] * squares[place]
+                total += np.float64(columns[0, place]) * columns[0, place] * columns[column, place]
             sums[column] += total
+    return v2, v3, v4, v6
 
 
 @kernel(strict=True)
