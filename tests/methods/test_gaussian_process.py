@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy import sparse, stats
 
+import svgenes as svg
 import tissues
 from svgenes._space import kernels
 from svgenes._stats import kernel_tests, spectrum
@@ -188,6 +189,15 @@ def test_pooling_keeps_the_patterns_and_finds_none_in_noise(method):
     table, planted = run(tissue, method, max_sites=200, size_factors="area"), tissue.var["planted"]
     assert table["significant"][planted].all()
     assert (table["pval"][~planted] < 0.05).sum() <= stats.binom.ppf(0.99, 288, 0.06)
+
+
+def test_pooling_is_told_and_advised_of(tissue, caplog):
+    run(tissue, "nnsvg")
+    assert "pooled" not in caplog.text
+    run(tissue, "nnsvg", max_sites=100)
+    assert "pooled into 100 sites" in caplog.text
+    advice = svg.get.recommend(svg.datasets.simulate(26_000, 20, layout="scattered")).astype(str)
+    assert "pools the 26,000 spots into 25,000" in " ".join(advice.loc["nnsvg"])
 
 
 def test_spark_with_an_unrelated_covariate_fits_site_by_site_what_it_fits_by_kinds():

@@ -1,4 +1,4 @@
-"""The compiler's internals that kernels use: a memory prefetch, a small array on the stack, a vector sum, a bit count.
+"""The compiler's internals that kernels use: a memory prefetch, a small array on the stack, vector sums, a bit count.
 
 Each has a plain Python form, for ``NUMBA_DISABLE_JIT=1``.
 """
@@ -11,6 +11,9 @@ from numba import config, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic
+
+#: ``sum_rows`` keeps the sums of this many single-precision columns in the CPU's registers.
+WIDTH = 64
 
 
 @intrinsic
@@ -40,6 +43,11 @@ def _registers(typing_context: Any, length: Any) -> Any:
     return types.CPointer(types.float64)(length), generate
 
 
+def _repeated(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(None), value, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, vector.count)(None))
+
+
 @intrinsic(prefer_literal=True)
 def _add_scaled(typing_context: Any, target: Any, at: Any, factor: Any, source: Any, start: Any, length: Any) -> Any:
     """``target[at:][:length] += factor * source[start:][:length]`` on flat arrays, as one vector instruction.
@@ -57,8 +65,7 @@ def _add_scaled(typing_context: Any, target: Any, at: Any, factor: Any, source: 
 
         doubles, sums = ir.VectorType(ir.DoubleType(), length.literal_value), vector_at(0)
         terms = builder.fpext(builder.load(vector_at(3), align=4), doubles)
-        first = builder.insert_element(doubles(ir.Undefined), arguments[2], cgutils.int32_t(0))
-        factors = builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, doubles.count)(None))
+        factors = _repeated(builder, arguments[2], doubles)
         builder.store(builder.fadd(builder.load(sums, align=8), builder.fmul(factors, terms)), sums, align=8)
         return context.get_dummy_value()
 
@@ -69,6 +76,35 @@ def _plain_add_scaled(target: Any, at: int, factor: float, source: Any, start: i
     target.reshape(-1)[int(at) :][:length] += factor * source.reshape(-1)[int(start) :][:length].astype(float)
 
 
+@intrinsic
+def _sum_rows(typing_context: Any, total: Any, rows: Any, shift: Any, spots: Any, values: Any, run: Any) -> Any:
+    """``_plain_sum_rows`` in vector registers. A numba loop would keep its sums in memory."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, rows, spots, values = (
+            context.make_array(signature.args[k])(context, builder, arguments[k]) for k in (0, 1, 3, 4)
+        )
+        vector = ir.VectorType(ir.FloatType(), WIDTH)
+        sums, table = cgutils.alloca_once_value(builder, vector(None)), builder.bitcast(rows.data, vector.as_pointer())
+        start, stop = cgutils.unpack_tuple(builder, arguments[5])
+        with cgutils.for_range(builder, stop, start) as loop:
+            spot, value = (builder.load(builder.gep(each.data, [loop.index])) for each in (spots, values))
+            row = builder.gep(table, [builder.add(builder.zext(spot, cgutils.intp_t), arguments[2])])
+            factors = _repeated(builder, builder.fptrunc(value, ir.FloatType()), vector)
+            terms = builder.fmul(factors, builder.load(row, align=4), flags=["contract"])
+            builder.store(builder.fadd(builder.load(sums), terms, flags=["contract"]), sums)
+        builder.store(builder.load(sums), builder.bitcast(total.data, vector.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.none(total, rows, types.intp, spots, values, types.UniTuple(types.intp, 2)), generate
+
+
+def _plain_sum_rows(total: Any, rows: Any, shift: int, spots: Any, values: Any, run: tuple[int, int]) -> None:
+    total[:] = values[slice(*run)] @ rows[spots[slice(*run)].astype(int) + shift]
+
+
+#: For rows of ``WIDTH`` single-precision numbers, and spots and values as in ``kernel_arrays``.
+sum_rows: Any = _plain_sum_rows if config.DISABLE_JIT else _sum_rows
 add_scaled: Any = _plain_add_scaled if config.DISABLE_JIT else _add_scaled
 prefetch: Any = (lambda array, index: None) if config.DISABLE_JIT else _prefetch
 registers: Any = np.empty if config.DISABLE_JIT else _registers

@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from svgenes._runtime.intrinsics import WIDTH, sum_rows
 from svgenes._runtime.jit import kernel
+from svgenes._runtime.memory import aligned_zeros
 from svgenes._types import FloatArray, IntArray
-
-#: A gene's sums for this many columns stay in the CPU's registers.
-WIDTH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,43 +37,8 @@ class Panels:
 
 
 def zero_panel(n_rows: int) -> FloatArray:
-    """Rows x ``WIDTH``, each row on whole cache lines, which are read twice as fast."""
-    room = np.zeros((n_rows + 1) * WIDTH, np.float32)
-    return room[-room.ctypes.data % 64 // 4 :][: n_rows * WIDTH].reshape(n_rows, WIDTH)
-
-
-@intrinsic
-def _sum_rows(typing_context: Any, total: Any, rows: Any, shift: Any, spots: Any, values: Any, run: Any) -> Any:
-    """``_plain_sum_rows`` in vector registers. A numba loop would keep its sums in memory."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, rows, spots, values = (
-            context.make_array(signature.args[k])(context, builder, arguments[k]) for k in (0, 1, 3, 4)
-        )
-        vector = ir.VectorType(ir.FloatType(), WIDTH)
-        sums, table = cgutils.alloca_once_value(builder, vector(None)), builder.bitcast(rows.data, vector.as_pointer())
-        start, stop = cgutils.unpack_tuple(builder, arguments[5])
-        with cgutils.for_range(builder, stop, start) as loop:
-            spot, value = (builder.load(builder.gep(each.data, [loop.index])) for each in (spots, values))
-            row = builder.gep(table, [builder.add(builder.zext(spot, cgutils.intp_t), arguments[2])])
-            first = builder.insert_element(vector(None), builder.fptrunc(value, ir.FloatType()), cgutils.int32_t(0))
-            factors = builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, WIDTH)(None))
-            terms = builder.fmul(factors, builder.load(row, align=4), flags=["contract"])
-            builder.store(builder.fadd(builder.load(sums), terms, flags=["contract"]), sums)
-        builder.store(builder.load(sums), builder.bitcast(total.data, vector.as_pointer()), align=4)
-        return context.get_dummy_value()
-
-    return types.none(total, rows, types.intp, spots, values, types.UniTuple(types.intp, 2)), generate
-
-
-def _plain_sum_rows(
-    total: FloatArray, rows: FloatArray, shift: int, spots: IntArray, values: FloatArray, run: tuple[int, int]
-) -> None:
-    total[:] = values[slice(*run)] @ rows[spots[slice(*run)].astype(int) + shift]
-
-
-#: For rows of ``WIDTH`` single-precision numbers, and spots and values as in ``kernel_arrays``.
-sum_rows: Any = _plain_sum_rows if config.DISABLE_JIT else _sum_rows
+    """Rows x ``WIDTH``."""
+    return aligned_zeros((n_rows, WIDTH), np.float32)
 
 
 @kernel

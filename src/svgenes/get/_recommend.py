@@ -303,6 +303,8 @@ def _consider_geometry(method: type[Method], facts: _Facts, advice: _Advice) -> 
         advice.obstacles.append(f"takes at most {info.max_spots:,} spots in a section, not {facts.n_spots:,}")
     elif facts.n_spots < info.min_spots:
         advice.obstacles.append(f"needs at least {info.min_spots} spots")
+    elif facts.n_spots > (most := getattr(method, "max_sites", facts.n_spots)):
+        advice.cautions.append(f"pools the {facts.n_spots:,} spots into {most:,}, and so loses the finest patterns")
     elif facts.n_spots > _LARGE_SECTION and (
         info.max_spots is not None or info.default_perms or info.test == "Bayesian"
     ):

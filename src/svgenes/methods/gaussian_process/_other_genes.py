@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from svgenes._runtime.intrinsics import WIDTH, sum_rows
 from svgenes._runtime.jit import kernel
 from svgenes._space.sites import Sites
 from svgenes._stats.blocks import gene_sums
-from svgenes._stats.panels import WIDTH, Panels, sum_rows, zero_panel
+from svgenes._stats.panels import Panels, zero_panel
 from svgenes._stats.spectrum import EXACT_SPOTS
 from svgenes._stats.split import Split
 from svgenes._types import Block, FloatArray, IntArray

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from svgenes._runtime.messages import report
 from svgenes._space.kernels import GAUSSIAN, decompose, length_grid
 from svgenes._space.sites import Sites
 from svgenes._stats.blocks import gene_sums, with_values
@@ -38,6 +39,11 @@ class SiteMethod(Method):
 
     def sites_of(self, section: Section) -> Sites:
         """The section's sites, in tile order."""
+        if section.n_spots > self.max_sites:
+            report(
+                f"svgenes: a section's spots are pooled into {self.max_sites:,} sites, which hides finer patterns; "
+                "max_sites sets that number."
+            )
         return section.once("sites", lambda: enough_sites(Sites.of(section.coords, self.max_sites)).in_tiles())
 
     def score(self, state: Any, block: Block) -> Columns:

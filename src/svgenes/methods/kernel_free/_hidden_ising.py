@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from svgenes._runtime.intrinsics import prefetch
+from svgenes._runtime.intrinsics import WIDTH, prefetch, sum_rows
 from svgenes._runtime.jit import kernel
 from svgenes._runtime.threads import stop_if_interrupted
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._stats.kinds import Kinds
-from svgenes._stats.panels import WIDTH, sum_rows, zero_panel
+from svgenes._stats.panels import zero_panel
 from svgenes._types import FloatArray, Graph, IntArray
 
 _MOST_SWEEPS = 20

@@ -9,12 +9,13 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from svgenes._runtime.intrinsics import WIDTH
 from svgenes._runtime.jit import kernel
 from svgenes._space.graphs import neighbor_graph
 from svgenes._space.neighbors import nearest_neighbors, neighbor_distances
 from svgenes._stats.blocks import dense_genes
 from svgenes._stats.kinds import Depths, Sorting
-from svgenes._stats.panels import WIDTH, zero_panel
+from svgenes._stats.panels import zero_panel
 from svgenes._stats.quadratic import GraphForm
 from svgenes._types import Block, Columns, FloatArray, Graph, IntArray
 from svgenes.methods import Info, Method, Section, ShuffledStatistic, register

@@ -11,6 +11,7 @@ import numpy as np
 
 from svgenes._runtime.intrinsics import add_scaled, prefetch
 from svgenes._runtime.jit import kernel
+from svgenes._runtime.memory import aligned_zeros
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._types import FloatArray, IntArray
 from svgenes.methods.multiscale._pyramid import N_STEPS, Pyramid, find, grid_steps, packed, tent, within_cell
@@ -77,7 +78,7 @@ class FlatPyramid:
     def metric(self, levels: Sequence[LevelMoments]) -> NodeMetric:
         """The levels' weights and loadings on these nodes."""
         n_nodes = int(self.node_starts[-1])
-        weights, loadings = _zeros(n_nodes), _zeros(levels[0].loadings.shape[1] * n_nodes).reshape(-1, n_nodes)
+        weights, loadings = aligned_zeros((n_nodes,)), aligned_zeros((levels[0].loadings.shape[1], n_nodes))
         weights[self.places] = np.concatenate([level.node_weights for level in levels])
         loadings[:, self.places] = np.concatenate([level.loadings for level in levels]).T
         return NodeMetric(weights, loadings, np.array([level.overlap for level in levels]))
@@ -86,19 +87,13 @@ class FlatPyramid:
         """Genes x levels: the weighted sum of squares of F' r over the nodes."""
         axes, coefficients = tuple(range(self.position.shape[1])), residuals.coefficients
         energies = np.einsum("lgk,gk->gl", coefficients @ metric.overlap, coefficients, order="C")
-        sums, rows = _zeros(len(metric.weights) + _STRIP), _zeros(_STRIP * (len(self.children) + 1))
+        sums, rows = aligned_zeros((len(metric.weights) + _STRIP,)), aligned_zeros((_STRIP * (len(self.children) + 1),))
         _energies(
             *kernel_arrays(residuals.block), residuals.genes, residuals.weights, coefficients, self.position, self.cell,
             self.ancestors, self.corners, self.children, self.node_starts, metric.weights, metric.loadings, axes, sums,
             rows[_STRIP:], rows[_STRIP - 1 :], energies,
         )  # fmt: skip
         return energies
-
-
-def _zeros(length: int) -> FloatArray:
-    """Placed so that each strip is one line of the CPU's cache."""
-    room = np.zeros(length + _STRIP)
-    return room[-room.ctypes.data // room.itemsize % _STRIP :][:length]
 
 
 @kernel
