@@ -197,7 +197,7 @@ def test_pooling_is_told_and_advised_of(tissue, caplog):
     run(tissue, "nnsvg", max_sites=100)
     assert "pooled into 100 sites" in caplog.text
     advice = svg.get.recommend(svg.datasets.simulate(26_000, 20, layout="scattered")).astype(str)
-    assert "pools the 26,000 spots into 25,000" in " ".join(advice.loc["nnsvg"])
+    assert "spots into 25,000, and so loses" in " ".join(advice.loc["nnsvg"])
 
 
 def test_spark_with_an_unrelated_covariate_fits_site_by_site_what_it_fits_by_kinds():
