@@ -36,7 +36,8 @@ class Centred:
     @classmethod
     def of_rows(cls, values: FloatArray) -> "Centred":
         """Summarise an array of genes x spots."""
-        mean, *sums = _row_power_sums(np.ascontiguousarray(values, float))
+        starts = np.arange(len(values) + 1, dtype=np.uint64) * np.uint64(values.shape[1])
+        mean, *sums = _sparse_power_sums(starts, np.require(values, float, ["C", "W"]).ravel(), values.shape[1])
         return cls(values.shape[1], mean, dict(zip(_POWERS, sums)))
 
     @classmethod
@@ -83,27 +84,6 @@ def _sparse_power_sums(starts: IntArray, values: FloatArray, n_spots: int) -> Fl
         sixth = fourth * mean * mean
         for entry in range(starts[gene], starts[gene + 1]):
             z = values[entry] - mean
-            cube = z * z * z
-            second += z * z
-            third += cube
-            fourth += cube * z
-            sixth += cube * cube
-        found[0, gene], found[1, gene], found[2, gene] = mean, second, third
-        found[3, gene], found[4, gene] = fourth, sixth
-    return found
-
-
-@kernel
-def _row_power_sums(values: FloatArray) -> FloatArray:
-    n_genes, n_spots = values.shape
-    found = np.empty((5, n_genes))
-    for gene in range(n_genes):
-        total = second = third = fourth = sixth = 0.0
-        for spot in range(n_spots):
-            total += values[gene, spot]
-        mean = total / n_spots
-        for spot in range(n_spots):
-            z = values[gene, spot] - mean
             cube = z * z * z
             second += z * z
             third += cube
