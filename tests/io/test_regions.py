@@ -37,7 +37,8 @@ def qupath(path, *, as_list=False, encoding="utf-8"):
 
 
 def sides(adata):
-    return pd.Categorical.from_codes((adata.obsm["spatial"][:, 0] > 40).astype(int), ["Tumeur é", "Stroma: dense"])
+    names = pd.Index(["Tumeur é", "Stroma: dense"], dtype=object)  # As every tool writes its labels.
+    return pd.Categorical.from_codes((adata.obsm["spatial"][:, 0] > 40).astype(int), names)
 
 
 def labels_of(data, key, **arguments):
