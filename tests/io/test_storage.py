@@ -4,7 +4,6 @@ import _thread
 import subprocess
 import sys
 import threading
-import tracemalloc
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,6 +21,7 @@ from scipy import sparse
 
 import svgenes as svg
 import tissues
+from peaks import peak_bytes
 from svgenes._matrix import storage, transpose
 from svgenes._matrix.lazy_files import file_behind, read_whole, with_large_reads
 from svgenes._matrix.matrix import layers_with_counts, read_gene_columns, read_matrix
@@ -284,13 +284,7 @@ def test_memory_is_bounded_by_a_stripe(tmp_path, monkeypatch):
             return sum(source.read(genes).sum() for genes in np.split(np.arange(3000), 60))
 
     assert total() == adata.X.sum()  # This also compiles the kernels.
-    tracemalloc.start()
-    try:
-        total()
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < (adata.X.data.nbytes + adata.X.indices.nbytes) / 5
+    assert peak_bytes(total) < (adata.X.data.nbytes + adata.X.indices.nbytes) / 5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Tools on a matrix that is on disk give what they give in memory, and never hold it."""
 
-import tracemalloc
 from functools import partial
 
 import anndata as ad
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import svgenes as svg
+from peaks import peak_bytes
 from svgenes._tools.saved_rows import side_by_side
 from svgenes.datasets import _parts
 
@@ -83,15 +83,9 @@ def test_memory_stays_below_the_matrix(name, tmp_path, scratch, monkeypatch):
         "control": partial(svg.tl.negative_control, nulls="depth", mask_var=np.arange(400) < 5),
     }[name]
     monkeypatch.setattr("svgenes._tools.patches._MOST_PATCHES", 200)
-    adata[:300].copy().write_h5ad(tmp_path / "small.h5ad")
-    tool(ad.read_h5ad(tmp_path / "small.h5ad", backed="r"), n_jobs=1)  # Imports and compiling do not count.
     on_disk = ad.read_h5ad(tmp_path / "in.h5ad", backed="r")
-    tracemalloc.start()
-    try:
-        tool(on_disk, n_jobs=1)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    tool(on_disk, n_jobs=1)  # Imports and compiling do not count.
+    peak = peak_bytes(partial(tool, on_disk, n_jobs=1))
     assert peak < adata.X.data.nbytes + adata.X.indices.nbytes
 
 
