@@ -47,6 +47,13 @@ def dense_genes(block: Block) -> FloatArray:
     return block.T.toarray(order="C")
 
 
+def dense_block(values: FloatArray) -> Block:
+    """Spots x genes as a block that lists every value."""
+    n_spots, n_genes = values.shape
+    layout = np.tile(np.arange(n_spots, dtype=np.int32), n_genes), np.arange(n_genes + 1, dtype=np.int32) * n_spots
+    return sparse.csc_array((np.ascontiguousarray(values.T, float).ravel(), *layout), shape=values.shape)
+
+
 def kernel_arrays(matrix: Block | Graph) -> tuple[IntArray, IntArray, FloatArray]:
     """A compressed matrix as the kernels take it. Unsigned indices spare them the check for negative ones."""
     indices = np.require(matrix.indices, np.int32, ["C", "W"]).view(np.uint32)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from svgenes._runtime.jit import kernel
-from svgenes._stats.blocks import kernel_arrays
+from svgenes._stats.blocks import dense_block, kernel_arrays
 from svgenes._stats.centred import Centred
 from svgenes._stats.panels import Panels
 from svgenes._stats.spectrum import Spectrum
@@ -33,10 +33,7 @@ class Split:
     @classmethod
     def of_dense(cls, values: FloatArray, shapes: FloatArray) -> "Split":
         """Genes x spots that have nothing to do with the shapes."""
-        n_genes, n_spots = values.shape
-        layout = np.tile(np.arange(n_spots, dtype=np.int32), n_genes), n_spots * np.arange(n_genes + 1, dtype=np.int32)
-        full = sparse.csc_array((values.ravel(), *layout), shape=(n_spots, n_genes))
-        return cls(full, np.zeros((n_genes, len(shapes))), shapes)
+        return cls(dense_block(values.T), np.zeros((len(values), len(shapes))), shapes)
 
     def __len__(self) -> int:
         return len(self.coefficients)

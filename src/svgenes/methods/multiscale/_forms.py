@@ -9,6 +9,7 @@ import numpy as np
 
 from svgenes._types import FloatArray
 from svgenes.methods import Section
+from svgenes.methods.multiscale._levels import finest_length
 from svgenes.methods.multiscale._noise import Depth, unshrunk, weights_and_variances
 from svgenes.methods.multiscale._null import NullMoments, Statistics
 from svgenes.methods.multiscale._pairs import Pairs
@@ -27,12 +28,9 @@ class Grids:
     flat: FlatPyramid
 
     @classmethod
-    def of(cls, section: Section, pyramid: Pyramid) -> "Grids":
-        return cls(pyramid, pyramid.sample_pairs(np.sqrt(section.depth)), FlatPyramid.of(pyramid))
-
-    @classmethod
-    def shared(cls, section: Section, length: float) -> "Grids":
-        """With this finest length, and with what an earlier run on the same positions has made."""
+    def of(cls, section: Section, finest_scale: float | None) -> "Grids":
+        """With what an earlier run on the same positions has made."""
+        length = finest_length(section, finest_scale)
         pyramid = section.once(f"pyramid {length}", partial(build_pyramid, section.turned[0], length))
         flat = partial(section.once, f"flat pyramid {length}", partial(FlatPyramid.of, pyramid))
         jobs: list[Callable[[], Any]] = [partial(pyramid.sample_pairs, np.sqrt(section.depth)), flat]

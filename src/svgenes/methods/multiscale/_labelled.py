@@ -9,7 +9,7 @@ from scipy import sparse
 
 from svgenes._runtime.messages import report
 from svgenes._space.representatives import group_centres
-from svgenes._stats.blocks import gene_sums
+from svgenes._stats.blocks import dense_block, gene_sums
 from svgenes._stats.by_label import label_sums
 from svgenes._types import Array, Block, Columns, FloatArray, IntArray
 from svgenes.methods import Genes, Section, UntestableSectionError
@@ -20,9 +20,8 @@ from svgenes.methods.cell_type._spillover import Sources, Spillover
 from svgenes.methods.multiscale._echoes import without_spilled_echoes
 from svgenes.methods.multiscale._forms import Grids
 from svgenes.methods.multiscale._geometry import PreparedTest
-from svgenes.methods.multiscale._levels import lay_pyramid
 from svgenes.methods.multiscale._noise import Depth, gene_status
-from svgenes.methods.multiscale._own_counts import OwnCounts, dense_block, pools_for
+from svgenes.methods.multiscale._own_counts import OwnCounts, pools_for
 from svgenes.methods.multiscale._sharing import Sharing
 
 MIN_SPOTS = 20
@@ -170,7 +169,8 @@ def _prepared(section: Section, depth: Depth, span: slice, finest_scale: float |
     n_covariates = 0 if own_depth.covariates is None else own_depth.covariates.shape[1]
     if not np.ptp(coords, axis=0).any() or len(coords) <= 2 * (n_covariates + 1):
         return None
-    own = replace(section, coords=coords, depth=section.depth[span], n_detected=section.n_detected[span], n_jobs=1)
+    own = replace(section, coords=coords, depth=section.depth[span], n_detected=section.n_detected[span])
+    own = replace(own, n_jobs=1, memo=None)  # What is shared belongs to the positions of all cells.
     with suppress(UntestableSectionError):
-        return PreparedTest.of(own, Grids.of(own, lay_pyramid(own, finest_scale)), own_depth)
+        return PreparedTest.of(own, Grids.of(own, finest_scale), own_depth)
     return None

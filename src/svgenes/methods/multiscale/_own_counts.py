@@ -12,7 +12,7 @@ from scipy import sparse
 
 from svgenes._space.graphs import keep_edges
 from svgenes._stats.blocks import entry_owners
-from svgenes._types import Block, FloatArray, Graph, IntArray
+from svgenes._types import FloatArray, Graph, IntArray
 from svgenes.methods import Genes, Section
 from svgenes.methods.cell_type._census import Census, Pools, numbered_blocks
 from svgenes.methods.cell_type._contamination import Contamination
@@ -148,10 +148,3 @@ def _by_kind(graph: Graph, pools: Pools, totals: FloatArray, own_share: FloatArr
     # A neighbour shows only what it kept of its pattern.
     others.data /= own_share[types[others.indices]]
     return others, alike, received.astype(np.float32)
-
-
-def dense_block(values: FloatArray) -> Block:
-    """Spots x genes as a block that lists every value."""
-    n_spots, n_genes = values.shape
-    layout = np.tile(np.arange(n_spots, dtype=np.int32), n_genes), np.arange(n_genes + 1, dtype=np.int32) * n_spots
-    return sparse.csc_array((values.T.astype(float, order="C").ravel(), *layout), shape=values.shape)

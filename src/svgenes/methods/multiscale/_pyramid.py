@@ -107,7 +107,7 @@ def build_pyramid(frame: FloatArray, length: float) -> Pyramid:
 
     cell, levels = np.empty(len(order), np.uint32), []
     for number in range(max(int(np.ceil(np.log2(extent))), 2)):
-        is_first = _starts_run(curve)
+        is_first = starts_run(curve)
         merged, firsts = np.cumsum(is_first, dtype=np.uint32) - np.uint32(1), np.flatnonzero(is_first)
         curve = curve.take(firsts) >> n_axes
         if number == 0:
@@ -125,7 +125,7 @@ def _nodes(cells: IntArray) -> tuple[IntArray, IntArray, IntArray]:
     by_key = stable_order(lowest)
     lowest = lowest.take(by_key)
     keys = np.sort(lowest + to_corners[:, None], axis=None)
-    keys = keys[_starts_run(keys)]
+    keys = keys[starts_run(keys)]
     places = np.empty_like(by_key)
     places[by_key] = np.arange(len(by_key))
     corners = find(keys, lowest, to_corners).take(places, axis=0)
@@ -133,7 +133,8 @@ def _nodes(cells: IntArray) -> tuple[IntArray, IntArray, IntArray]:
     return corners.view(np.uint32), keys, neighbors.view(np.uint32)
 
 
-def _starts_run(values: IntArray) -> BoolArray:
+def starts_run(values: IntArray) -> BoolArray:
+    """Whether each value differs from the one before."""
     is_first = np.ones(len(values), bool)
     np.not_equal(values[1:], values[:-1], out=is_first[1:])
     return is_first

@@ -14,7 +14,16 @@ from svgenes._runtime.jit import kernel
 from svgenes._runtime.memory import aligned_zeros
 from svgenes._stats.blocks import kernel_arrays
 from svgenes._types import FloatArray, IntArray
-from svgenes.methods.multiscale._pyramid import N_STEPS, Pyramid, find, grid_steps, packed, tent, within_cell
+from svgenes.methods.multiscale._pyramid import (
+    N_STEPS,
+    Pyramid,
+    find,
+    grid_steps,
+    packed,
+    starts_run,
+    tent,
+    within_cell,
+)
 from svgenes.methods.multiscale._pyramid_traces import LevelMoments
 from svgenes.methods.multiscale._residuals import Residuals
 
@@ -57,7 +66,7 @@ class FlatPyramid:
         levels, places, strips, node_starts = pyramid.levels, [], [], [0]
         for level in levels:
             strip = level.keys // _STRIP
-            is_first = np.r_[True, strip[1:] != strip[:-1]]
+            is_first = starts_run(strip)
             places.append(((is_first.cumsum() - 1) * _STRIP + level.keys % _STRIP + node_starts[-1]).astype(np.uint32))
             strips.append(strip[is_first])
             node_starts.append(node_starts[-1] + _STRIP * len(strips[-1]))

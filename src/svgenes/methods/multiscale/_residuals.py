@@ -11,7 +11,7 @@ from scipy import sparse
 
 from svgenes._runtime.intrinsics import add_scaled, prefetch, registers
 from svgenes._runtime.jit import kernel
-from svgenes._stats.blocks import kernel_arrays, with_values
+from svgenes._stats.blocks import dense_block, kernel_arrays, with_values
 from svgenes._stats.design import orthonormal_basis
 from svgenes._types import Block, BoolArray, FloatArray, IntArray
 
@@ -155,9 +155,7 @@ def _with_zeros_of_dense_genes(block: Block) -> Block:
     is_dense = (lengths > _DENSE_SHARE * n_spots) & (lengths < n_spots)
     if not is_dense.any():
         return block
-    values = block[:, is_dense].T.toarray(order="C")
-    layout = np.tile(np.arange(n_spots, dtype=np.int32), len(values)), np.arange(0, values.size + 1, n_spots)
-    joined = sparse.hstack([block[:, ~is_dense], sparse.csc_array((values.ravel(), *layout))], format="csc")
+    joined = sparse.hstack([block[:, ~is_dense], dense_block(block[:, is_dense].toarray())], format="csc")
     return joined[:, np.argsort(np.argsort(is_dense, kind="stable"))]
 
 

@@ -11,7 +11,6 @@ from svgenes.methods.multiscale._bursts import telling_genes
 from svgenes.methods.multiscale._depth import estimate_depth
 from svgenes.methods.multiscale._forms import Grids
 from svgenes.methods.multiscale._geometry import PreparedTest
-from svgenes.methods.multiscale._levels import finest_length
 from svgenes.methods.multiscale._noise import Depth
 
 _SPOTS_FOR_THREADS = 15_000
@@ -67,7 +66,7 @@ class Multiscale(Method):
 
     def survey(self, section: Section, genes: Genes) -> tuple[Grids, Depth, list[Block]]:
         section = _threads_that_pay(section)
-        grids = Grids.shared(section, finest_length(section, self.finest_scale))
+        grids = Grids.of(section, self.finest_scale)
         return grids, estimate_depth(section, genes), telling_genes(section, genes)
 
     def prepare(self, section: Section, survey: tuple[Grids, Depth, list[Block]]) -> PreparedTest:
